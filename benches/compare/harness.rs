@@ -1,0 +1,163 @@
+//! Times contenders in turn, round after round, so that noise falls on all of them alike.
+
+use std::{
+    convert::Infallible,
+    future::{Ready, ready},
+    hint::black_box,
+    net::{Ipv4Addr, SocketAddr},
+    pin::pin,
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use axum::{body::Body, extract::ConnectInfo};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use tower::Service;
+
+pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+const ROUNDS: usize = 41;
+/// Requests are made outside the timing, few enough at a time to stay in the cache.
+const BATCH: usize = 100;
+const CALLS_PER_ROUND: usize = 20_000;
+
+/// The callers of one workload, who take turns.
+#[derive(Clone)]
+pub(crate) struct Callers {
+    keys: Vec<String>,
+    next: usize,
+    /// Adds whatever else the workload's requests have.
+    dress: fn(&mut Request<Body>),
+}
+
+impl Callers {
+    pub(crate) fn new(count: usize, key_len: usize) -> Self {
+        let scrambled = |n: usize| (n as u32).wrapping_mul(2_654_435_761);
+        let keys = (0..count).map(|n| format!("{:k>key_len$}", format!("{:08x}", scrambled(n))));
+        Self { keys: keys.collect(), next: 0, dress: |_| {} }
+    }
+
+    pub(crate) fn dressed(&self, dress: fn(&mut Request<Body>)) -> Self {
+        Self { dress, ..self.clone() }
+    }
+
+    fn next_key(&mut self) -> &String {
+        self.next = (self.next + 1) % self.keys.len();
+        &self.keys[self.next]
+    }
+
+    fn next_request(&mut self) -> Request<Body> {
+        let mut request = Request::new(Body::empty());
+        // Shared, as hyper's values are slices of its read buffer.
+        let key = HeaderValue::from_str(self.next_key()).unwrap();
+        request.headers_mut().insert(API_KEY, key.clone());
+        let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + self.next as u32), 4_100));
+        request.extensions_mut().insert(ConnectInfo(peer));
+        (self.dress)(&mut request);
+        request
+    }
+}
+
+/// The service behind every Layer.
+#[derive(Clone)]
+pub(crate) struct Bare;
+
+impl Service<Request<Body>> for Bare {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Ready<Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        drop(black_box(request));
+        ready(Ok(black_box(Response::new(Body::empty()))))
+    }
+}
+
+/// What a row says that every response is. Each one is checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Expect {
+    pub(crate) status: StatusCode,
+    pub(crate) headers: usize,
+}
+
+/// Makes so many calls, and says how long they took.
+pub(crate) struct Contender(Box<dyn FnMut(usize) -> Duration>);
+
+impl Contender {
+    pub(crate) fn service<S, B>(mut service: S, callers: &Callers, expect: Expect) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + 'static,
+    {
+        let mut callers = callers.clone();
+        let mut cx = Context::from_waker(Waker::noop());
+        let mut call = move |request| {
+            assert!(service.poll_ready(&mut cx).is_ready());
+            let Ok(response) = at_once(service.call(request));
+            let response = black_box(&response);
+            (response.status(), response.headers().len())
+        };
+        // Every key is known, and any allowance of one is spent, before timing starts.
+        (0..callers.keys.len()).for_each(|_| _ = call(callers.next_request()));
+
+        let mut batch = Vec::with_capacity(BATCH);
+        Self(Box::new(move |calls| {
+            let mut total = Duration::ZERO;
+            for _ in 0..calls / BATCH {
+                batch.extend((0..BATCH).map(|_| callers.next_request()));
+                let start = Instant::now();
+                for request in batch.drain(..) {
+                    assert_eq!(call(request), (expect.status, expect.headers));
+                }
+                total += start.elapsed();
+            }
+            total
+        }))
+    }
+
+    /// `check` says whether a key was admitted, and it must always be.
+    pub(crate) fn handle(callers: &Callers, check: impl Fn(&String) -> bool + 'static) -> Self {
+        let mut callers = callers.clone();
+        assert!(callers.keys.iter().all(&check));
+        Self(Box::new(move |calls| {
+            let start = Instant::now();
+            (0..calls).for_each(|_| assert!(check(black_box(callers.next_key()))));
+            start.elapsed()
+        }))
+    }
+}
+
+#[inline]
+pub(crate) fn at_once<F: Future>(future: F) -> F::Output {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => panic!("nothing here should wait"),
+    }
+}
+
+/// The median time, in nanoseconds a call, that each contender adds to `baseline`.
+pub(crate) fn added_times(
+    mut baseline: Option<Contender>,
+    contenders: &mut [Contender],
+) -> Vec<f64> {
+    // The first half refills the caches that the other contenders emptied.
+    let time = |contender: &mut Contender| {
+        contender.0(CALLS_PER_ROUND);
+        contender.0(CALLS_PER_ROUND).as_nanos() as f64 / CALLS_PER_ROUND as f64
+    };
+    let mut samples = vec![Vec::new(); contenders.len()];
+    for _ in 0..ROUNDS {
+        let bare = baseline.as_mut().map_or(0.0, time);
+        for (contender, samples) in contenders.iter_mut().zip(&mut samples) {
+            samples.push(time(contender) - bare);
+        }
+    }
+    let median = |mut samples: Vec<f64>| {
+        samples.sort_by(f64::total_cmp);
+        samples[ROUNDS / 2]
+    };
+    samples.into_iter().map(median).collect()
+}

@@ -1,0 +1,136 @@
+//! Finding a key's value in a request.
+
+use std::{fmt, sync::Arc};
+
+use super::{
+    KeyValue, RequestHead,
+    client_ip::Resolver,
+    credential::{self, Conflict, Found, Place},
+    peer::NO_PEER_FIX,
+    route::RouteTable,
+};
+
+pub(super) type ReadFn = dyn for<'a> Fn(RequestHead<'a>) -> Option<KeyValue<'a>> + Send + Sync;
+
+/// A [`Key`](super::Key) whose settings have been checked.
+#[derive(Clone, Debug)]
+pub(crate) struct Source(pub(super) Kind);
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Credential(Place),
+    AnyCredential(Vec<Place>),
+    Address(Resolver),
+    /// With `fix`, finding nothing is a wiring mistake, and that is what to log.
+    Closure {
+        read: Closure,
+        fix: Option<String>,
+    },
+    #[cfg(feature = "axum")]
+    AxumRoute,
+    Route(RouteTable),
+    Global,
+    And(Box<(Source, Source)>),
+    Or(Box<(Source, Source)>),
+    Loggable(Box<Source>),
+}
+
+#[derive(Clone)]
+pub(super) struct Closure(pub(super) Arc<ReadFn>);
+
+/// Why a request has no key. Where parts of a key differ, the greater reason holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NoKey<'a> {
+    /// The caller sent none.
+    Absent,
+    /// The server should have supplied it.
+    Miswired {
+        fix: &'a str,
+    },
+    Conflict,
+}
+
+impl Source {
+    #[inline]
+    pub(crate) fn read<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
+        // Apart from the rest, so that the commonest key is read without a call.
+        match &self.0 {
+            Kind::Credential(place) => credential_value(place.read(request)),
+            _ => self.read_any(request),
+        }
+    }
+
+    fn read_any<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
+        match &self.0 {
+            Kind::Credential(_) => self.read(request),
+            Kind::AnyCredential(places) => credential_value(credential::read_any(places, request)),
+            Kind::Address(resolver) => match resolver.client(request) {
+                Some(client) => Ok(client.address.into()),
+                None => Err(NoKey::Miswired { fix: NO_PEER_FIX }),
+            },
+            Kind::Closure { read, fix } => (read.0)(request)
+                .ok_or(fix.as_deref().map_or(NoKey::Absent, |fix| NoKey::Miswired { fix })),
+            #[cfg(feature = "axum")]
+            Kind::AxumRoute => Ok(super::route::axum_route(request)
+                .map_or(super::route::UNMATCHED.into(), KeyValue::from)),
+            Kind::Route(table) => Ok(table.find(request).into()),
+            Kind::Global => Ok(KeyValue::shared()),
+            Kind::And(parts) => match (parts.0.read(request), parts.1.read(request)) {
+                (Ok(first), Ok(second)) => Ok(first.and(second)),
+                (Err(first), Err(second)) => Err(first.max(second)),
+                (Err(reason), Ok(_)) | (Ok(_), Err(reason)) => Err(reason),
+            },
+            Kind::Or(choices) => match choices.0.read(request) {
+                Err(NoKey::Absent | NoKey::Miswired { .. }) => {
+                    choices.1.read(request).map(KeyValue::fallback)
+                }
+                first => first,
+            },
+            Kind::Loggable(source) => source.read(request),
+        }
+    }
+
+    /// The parts of the request's key that the user has marked as loggable.
+    pub(crate) fn loggable(&self, request: RequestHead<'_>) -> Option<String> {
+        match &self.0 {
+            Kind::Loggable(source) => source.read(request).ok().map(|value| value.reveal()),
+            Kind::And(parts) => match (parts.0.loggable(request), parts.1.loggable(request)) {
+                (Some(first), Some(second)) => Some(format!("{first}, {second}")),
+                (first, second) => first.or(second),
+            },
+            Kind::Or(choices) if choices.0.read(request).is_ok() => choices.0.loggable(request),
+            Kind::Or(choices) => choices.1.loggable(request),
+            _ => None,
+        }
+    }
+
+    /// How this key finds the client's address, if it does. Of several, the one that groups least.
+    pub(crate) fn resolver(&self) -> Option<&Resolver> {
+        match &self.0 {
+            Kind::Address(resolver) => Some(resolver),
+            Kind::And(pair) | Kind::Or(pair) => pair
+                .1
+                .resolver()
+                .into_iter()
+                .chain(pair.0.resolver())
+                .max_by_key(|found| found.ipv6_prefix),
+            Kind::Loggable(source) => source.resolver(),
+            _ => None,
+        }
+    }
+}
+
+#[inline]
+fn credential_value(found: Found<'_>) -> Result<KeyValue<'_>, NoKey<'_>> {
+    match found {
+        Ok(Some(credential)) => Ok(credential.into()),
+        Ok(None) => Err(NoKey::Absent),
+        Err(Conflict) => Err(NoKey::Conflict),
+    }
+}
+
+impl fmt::Debug for Closure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}

@@ -1,0 +1,138 @@
+//! Counting an address's failures, and locking it when there are too many.
+
+use std::time::Duration;
+
+use super::sliding_window::{Hits, Window};
+use crate::{
+    BuildError, KeyDigest,
+    error::checked_period,
+    time::{Micros, Tick},
+};
+
+/// A lockout's checked settings.
+#[derive(Debug)]
+pub(crate) struct FailureRule {
+    /// Keeps this lockout's state apart from that of other Layers.
+    pub(crate) scope: KeyDigest,
+    window: Window,
+    cooldown: Micros,
+    /// The longest cooldown, if cooldowns double.
+    cap: Option<Micros>,
+}
+
+/// One address's record.
+#[derive(Debug)]
+pub(crate) struct Failures {
+    hits: Hits,
+    locked_until: Tick,
+    /// When the last lock ended or was lifted. Requests admitted before then do not count.
+    counted_from: Tick,
+    /// Locks earned in a row.
+    offences: u32,
+}
+
+/// Whether an address may call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Access {
+    Open { failures_left: u64 },
+    Locked { wait: Micros },
+}
+
+impl FailureRule {
+    pub(crate) fn new(
+        scope: KeyDigest,
+        (failures, window): (u64, Duration),
+        cooldown: Duration,
+        cap: Option<Duration>,
+    ) -> Result<Self, BuildError> {
+        if failures == 0 {
+            return Err(BuildError::new("failures count", "it must be at least 1"));
+        }
+        if let Some(cap) = cap.filter(|&cap| cap < cooldown) {
+            let problem = format!("{cap:?} is shorter than the cooldown of {cooldown:?}");
+            return Err(BuildError::new("double_cooldown_up_to", problem));
+        }
+        Ok(Self {
+            scope,
+            window: Window::new(failures, window, ("failures count", "failures window"))?,
+            cooldown: checked_period("cooldown", cooldown)?,
+            cap: cap.map(|cap| checked_period("double_cooldown_up_to", cap)).transpose()?,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn access(&self, record: &Failures, now: Tick) -> Access {
+        match record.locked_until.since(now) {
+            0 => {
+                let count = self.window.used(&record.hits, now);
+                Access::Open { failures_left: self.window.limit.saturating_sub(count).max(1) }
+            }
+            wait => Access::Locked { wait },
+        }
+    }
+
+    /// Counts the failure of a request that was let in at `admitted`.
+    /// Returns the cooldown if this locks the address.
+    pub(crate) fn count(&self, record: &mut Failures, now: Tick, admitted: Tick) -> Option<Micros> {
+        if admitted < record.counted_from {
+            return None;
+        }
+        let now = now.max(record.hits.latest());
+        self.window.commit(&mut record.hits, now, 1);
+        if self.window.used(&record.hits, now) < self.window.limit {
+            return None;
+        }
+        let offences = self.offences(record, now);
+        let doubled = self.cooldown.saturating_mul(2_u64.saturating_pow(offences));
+        let cooldown = doubled.min(self.cap.unwrap_or(self.cooldown));
+        record.lock(now.plus(cooldown));
+        record.offences = offences.saturating_add(1);
+        Some(cooldown)
+    }
+
+    /// The failures that forgetting this record would forgive.
+    pub(crate) fn used(&self, record: &Failures, now: Tick) -> u64 {
+        let earlier = self.window.limit.saturating_mul(self.offences(record, now).into());
+        earlier.saturating_add(self.window.used(&record.hits, now))
+    }
+
+    pub(crate) fn expires_at(&self, record: &Failures) -> Tick {
+        // A record outlives its lock, to know late verdicts and repeat offenders.
+        let memory = self.window.length.max(self.cap.unwrap_or(0));
+        let lock_forgotten = match record.counted_from {
+            Tick(0) => Tick(0),
+            ended => ended.plus(memory),
+        };
+        self.window.expires_at(&record.hits).max(lock_forgotten)
+    }
+
+    /// An address that stays unlocked for as long as the cap is a first offender again.
+    fn offences(&self, record: &Failures, now: Tick) -> u32 {
+        match self.cap {
+            Some(cap) if now.since(record.counted_from) < cap => record.offences,
+            _ => 0,
+        }
+    }
+}
+
+impl Failures {
+    pub(crate) const NONE: Self =
+        Self { hits: Hits::NONE, locked_until: Tick(0), counted_from: Tick(0), offences: 0 };
+
+    pub(crate) fn lock(&mut self, until: Tick) {
+        *self = Self {
+            locked_until: until,
+            counted_from: until,
+            offences: self.offences,
+            ..Self::NONE
+        };
+    }
+
+    pub(crate) fn lift(&mut self, now: Tick) {
+        *self = Self { counted_from: now, ..Self::NONE };
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.hits.heap_bytes()
+    }
+}

@@ -1,0 +1,182 @@
+//! The token bucket.
+
+use std::time::Duration;
+
+use super::{Kind, Limit, checked_count};
+use crate::{
+    BuildError,
+    error::{MAX_PERIOD, checked_period},
+    time::{CENTURY, Micros, Tick},
+};
+
+/// A steady rate, with room for a burst.
+///
+/// The bucket starts full and refills continuously. In any time `t` it admits at most
+/// `burst + rate × t`, and it does not drift at any rate.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::TokenBucket;
+///
+/// // 20 a second, and up to 100 at once after a pause.
+/// let limit = TokenBucket::new(20, Duration::from_secs(1)).burst(100);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TokenBucket {
+    name: Option<String>,
+    count: u64,
+    period: Duration,
+    burst: u64,
+}
+
+impl TokenBucket {
+    /// Refills `count` tokens in each `period`. A count of 0 refuses everything.
+    pub fn new(count: u64, period: Duration) -> Self {
+        Self { name: None, count, period, burst: count }
+    }
+
+    /// Sets how many tokens the bucket holds. The default is the count.
+    pub fn burst(self, burst: u64) -> Self {
+        Self { burst, ..self }
+    }
+
+    /// Names the limit in headers, logs and usage. The default is like `bucket-1s`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+}
+
+impl From<TokenBucket> for Limit {
+    fn from(TokenBucket { name, count, period, burst }: TokenBucket) -> Self {
+        Self { name, kind: Kind::Bucket { count, period, burst } }
+    }
+}
+
+#[cfg(feature = "governor")]
+impl From<governor::Quota> for TokenBucket {
+    fn from(quota: governor::Quota) -> Self {
+        Self::new(1, quota.replenish_interval()).burst(quota.burst_size().get().into())
+    }
+}
+
+/// Counts in parts of a token, sized so that every microsecond refills a whole number of them.
+/// Nothing is ever rounded, so nothing drifts.
+#[derive(Debug)]
+pub(super) struct Bucket {
+    pub(super) burst: u64,
+    parts_per_token: u64,
+    parts_per_micro: u64,
+}
+
+/// The parts that were missing from a full bucket at one moment.
+///
+/// Packed, with a 96-bit number, so that a key takes 48 bytes of the memory store.
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
+pub(crate) struct Debt {
+    at: Tick,
+    low: u64,
+    high: u32,
+}
+
+impl Bucket {
+    pub(super) fn new(count: u64, period: Duration, burst: u64) -> Result<Self, BuildError> {
+        let count = checked_count("TokenBucket count", count)?;
+        let burst = checked_count("TokenBucket burst", burst)?;
+        let micros = checked_period("TokenBucket period", period)?;
+        if count == 0 {
+            return Ok(Self { burst: 0, parts_per_token: micros, parts_per_micro: 1 });
+        }
+        let (parts_per_token, parts_per_micro) = match period.as_nanos() as u64 {
+            nanos if nanos.is_multiple_of(1_000) => (micros, count),
+            nanos @ ..=MAX_PERIOD => (nanos, checked_count("TokenBucket count", count * 1_000)?),
+            _ => {
+                let problem = format!("one as long as {period:?} must be whole microseconds");
+                return Err(BuildError::new("TokenBucket period", problem));
+            }
+        };
+        let bucket = Self { burst, parts_per_token, parts_per_micro };
+        if bucket.time_to_refill(bucket.parts(burst)) >= CENTURY {
+            let problem = format!("{burst} tokens would take a century to refill");
+            return Err(BuildError::new("TokenBucket burst", problem));
+        }
+        Ok(bucket)
+    }
+
+    #[inline]
+    pub(super) fn wait(&self, debt: &Debt, now: Tick, cost: u64) -> Micros {
+        match (self.owed(debt, now) + self.parts(cost)).saturating_sub(self.parts(self.burst)) {
+            0 => 0,
+            excess => self.time_to_refill(excess),
+        }
+    }
+
+    #[inline]
+    pub(super) fn commit(&self, debt: &mut Debt, now: Tick, cost: u64) {
+        *debt = Debt::new(now, self.owed(debt, now) + self.parts(cost));
+    }
+
+    /// What has refilled since the charge may be those very tokens, so it is not given twice.
+    pub(super) fn refund(&self, debt: &mut Debt, now: Tick, stamp: Tick, units: u64) {
+        let due = self.parts(units).saturating_sub(self.refill(now.since(stamp)));
+        *debt = Debt::new(now, self.owed(debt, now).saturating_sub(due));
+    }
+
+    pub(super) fn expires_at(&self, debt: &Debt) -> Tick {
+        debt.latest().plus(self.time_to_refill(debt.parts()))
+    }
+
+    #[inline]
+    pub(super) fn used(&self, debt: &Debt, now: Tick) -> u64 {
+        div_ceil(self.owed(debt, now), self.parts_per_token)
+    }
+
+    #[inline]
+    fn owed(&self, debt: &Debt, now: Tick) -> u128 {
+        debt.parts().saturating_sub(self.refill(now.since(debt.latest())))
+    }
+
+    #[inline]
+    fn parts(&self, tokens: u64) -> u128 {
+        u128::from(tokens) * u128::from(self.parts_per_token)
+    }
+
+    #[inline]
+    fn refill(&self, time: Micros) -> u128 {
+        u128::from(time) * u128::from(self.parts_per_micro)
+    }
+
+    #[inline]
+    fn time_to_refill(&self, parts: u128) -> Micros {
+        div_ceil(parts, self.parts_per_micro).min(CENTURY)
+    }
+}
+
+#[inline]
+fn div_ceil(parts: u128, divisor: u64) -> u64 {
+    u64::try_from(parts.div_ceil(divisor.into())).unwrap_or(u64::MAX)
+}
+
+impl Debt {
+    pub(super) const NONE: Self = Self { at: Tick(0), low: 0, high: 0 };
+
+    /// The largest burst over the longest period takes 95 bits.
+    const MAX_PARTS: u128 = (1 << 96) - 1;
+
+    #[inline]
+    fn new(at: Tick, parts: u128) -> Self {
+        let parts = parts.min(Self::MAX_PARTS);
+        Self { at, low: parts as u64, high: (parts >> 64) as u32 }
+    }
+
+    #[inline]
+    fn parts(&self) -> u128 {
+        u128::from(self.high) << 64 | u128::from(self.low)
+    }
+
+    #[inline]
+    pub(super) fn latest(&self) -> Tick {
+        self.at
+    }
+}

@@ -1,0 +1,179 @@
+//! A request that has been let in, until auth's verdict on it is known.
+
+use std::sync::Arc;
+
+use http::{Extensions, HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
+use parking_lot::Mutex;
+
+use super::{
+    Policy,
+    gate::{Barred, Pass},
+    marker::Listeners,
+    proofs::Claim,
+};
+use crate::{
+    ClientAddr, Refusal, RequestHead, ResponseBody,
+    limit::Access,
+    reply::{BodyGuard, GrpcCode, is_grpc},
+    time::Tick,
+};
+
+pub(super) struct Attempt {
+    policy: Arc<Policy>,
+    address: ClientAddr,
+    claim: Option<Claim>,
+    admitted: Tick,
+    /// Dropping this frees the request's slot in the gate.
+    held: Option<Arc<Held>>,
+}
+
+/// The part of an attempt that an early verdict can reach.
+pub(super) struct Held {
+    policy: Arc<Policy>,
+    claim: Option<Claim>,
+    pass: Mutex<Option<Pass>>,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    Accepted,
+    Failed,
+    /// Neither, such as a 404 or a 500.
+    Unclear,
+    /// A gRPC call has begun, and its status will come in the trailers.
+    InTrailers,
+}
+
+impl Attempt {
+    #[inline]
+    pub(super) fn new(
+        policy: Arc<Policy>,
+        address: ClientAddr,
+        claim: Option<Claim>,
+        admitted: Tick,
+    ) -> Self {
+        Self { policy, address, claim, admitted, held: None }
+    }
+
+    pub(super) fn hold(&mut self, pass: Pass) {
+        let held = Held {
+            policy: Arc::clone(&self.policy),
+            claim: self.claim,
+            pass: Mutex::new(Some(pass)),
+        };
+        self.held = Some(Arc::new(held));
+    }
+
+    /// Looks again after a wait, since the address may have been locked meanwhile.
+    pub(super) fn readmit(&mut self) -> Result<(), Barred> {
+        let locks = &self.policy.locks;
+        self.admitted = locks.now();
+        match locks.access(locks.digest(self.address), self.admitted) {
+            Access::Open { .. } => Ok(()),
+            Access::Locked { wait } => Err(Barred { wait }),
+        }
+    }
+
+    pub(super) fn refuse(&self, barred: Barred, request: RequestHead<'_>) -> Refusal {
+        self.policy.refuse(barred, self.address, request)
+    }
+
+    /// Lets an [`AuthenticatedLayer`](super::AuthenticatedLayer) free this attempt's slot.
+    #[inline]
+    pub(super) fn listen(&self, extensions: &mut Extensions) {
+        if let Some(held) = &self.held {
+            extensions.get_or_insert_default::<Listeners>().add(held);
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_response<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
+        let (head, body) = response.into_parts();
+        let verdict = self.verdict_of(&head);
+        self.record(verdict);
+        let guard =
+            matches!(verdict, Verdict::InTrailers).then(|| Box::new(self) as Box<dyn BodyGuard>);
+        Response::from_parts(head, ResponseBody::inner(body, guard))
+    }
+
+    pub(super) fn on_error<E: 'static>(mut self, error: &E) {
+        self.record(if is_unauthenticated(error) { Verdict::Failed } else { Verdict::Unclear });
+    }
+
+    /// Goes by the response alone: tonic answers in gRPC whatever content type was sent.
+    #[inline]
+    fn verdict_of(&self, head: &Parts) -> Verdict {
+        if head.status == StatusCode::UNAUTHORIZED
+            || self.policy.also_fails.iter().any(|fails| fails(head))
+        {
+            return Verdict::Failed;
+        }
+        match GrpcCode::of(&head.headers) {
+            Some(code) => Verdict::of_grpc(code),
+            None if head.headers.get(CONTENT_TYPE).is_some_and(is_grpc) => Verdict::InTrailers,
+            None if head.status.is_success() => Verdict::Accepted,
+            None => Verdict::Unclear,
+        }
+    }
+
+    #[inline]
+    fn record(&mut self, verdict: Verdict) {
+        match (verdict, self.claim) {
+            (Verdict::Accepted, Some(claim)) => self.policy.proofs.insert(claim),
+            (Verdict::Failed, claim) => {
+                claim.inspect(|&claim| self.policy.proofs.remove(claim));
+                self.policy.locks.count_failure(self.address, self.admitted);
+            }
+            _ => {}
+        }
+        // Only now, so that the next in the queue meets the new count.
+        self.held = None;
+    }
+}
+
+impl BodyGuard for Attempt {
+    fn on_trailers(&mut self, trailers: &HeaderMap) {
+        self.record(GrpcCode::of(trailers).map_or(Verdict::Unclear, Verdict::of_grpc));
+    }
+}
+
+impl Held {
+    pub(super) fn accept(&self) {
+        if let Some(claim) = self.claim {
+            self.policy.proofs.insert(claim);
+        }
+        let pass = self.pass.lock().take();
+        drop(pass);
+    }
+}
+
+impl Verdict {
+    fn of_grpc(code: GrpcCode) -> Self {
+        match code {
+            GrpcCode::OK => Self::Accepted,
+            GrpcCode::UNAUTHENTICATED => Self::Failed,
+            _ => Self::Unclear,
+        }
+    }
+}
+
+/// Whether tonic will turn `error` into `UNAUTHENTICATED`, as it does with a `Status` anywhere
+/// in an error's chain of sources.
+#[cfg(feature = "tonic")]
+fn is_unauthenticated<E: 'static>(error: &E) -> bool {
+    use std::{any::Any, error::Error};
+
+    let error: &dyn Any = error;
+    let status = error.downcast_ref::<tonic::Status>().or_else(|| {
+        let boxed: &(dyn Error + 'static) =
+            &**error.downcast_ref::<Box<dyn Error + Send + Sync>>()?;
+        std::iter::successors(Some(boxed), |&error| error.source())
+            .find_map(|error| error.downcast_ref())
+    });
+    status.is_some_and(|status| status.code() == tonic::Code::Unauthenticated)
+}
+
+#[cfg(not(feature = "tonic"))]
+fn is_unauthenticated<E>(_: &E) -> bool {
+    false
+}

@@ -1,0 +1,148 @@
+//! A lockout's settings.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use http::response::Parts;
+
+use super::{
+    LockoutLayer, Policy, gate::Gate, guess::Credential, policy::IsFailure, proofs::Proofs,
+};
+use crate::{
+    BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
+    key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
+};
+
+/// Builds a [`LockoutLayer`].
+#[must_use]
+pub struct LockoutBuilder {
+    client_ip: ClientIp,
+    failures: (u64, Duration),
+    cooldown: Duration,
+    cap: Option<Duration>,
+    credential: Result<Credential, BuildError>,
+    also_fails: Vec<IsFailure>,
+    exemptions: Exemptions,
+    replies: Replies,
+    placement: Placement,
+}
+
+impl LockoutBuilder {
+    pub(super) fn new(client_ip: ClientIp) -> Self {
+        Self {
+            client_ip,
+            failures: (10, Duration::from_secs(60)),
+            cooldown: Duration::from_secs(300),
+            cap: None,
+            credential: Ok(Credential::UsualHeaders),
+            also_fails: Vec::new(),
+            exemptions: Exemptions::default(),
+            replies: Replies::default(),
+            placement: Placement::default(),
+        }
+    }
+
+    /// Locks an address at its `count`th failure within `window`. The default is 10 in 60 seconds.
+    pub fn failures(self, count: u64, window: Duration) -> Self {
+        Self { failures: (count, window), ..self }
+    }
+
+    /// Sets how long a lock lasts. The default is 5 minutes.
+    pub fn cooldown(self, cooldown: Duration) -> Self {
+        Self { cooldown, ..self }
+    }
+
+    /// Doubles the cooldown each time an address is locked again, up to `cap`.
+    /// An address that stays unlocked for as long as `cap` starts over.
+    pub fn double_cooldown_up_to(self, cap: Duration) -> Self {
+        Self { cap: Some(cap), ..self }
+    }
+
+    /// Says where the credential is, so that parallel guesses can be told apart.
+    /// The default is the `Authorization` and `x-api-key` headers together.
+    pub fn credential(self, credential: Key) -> Self {
+        Self { credential: credential.build().map(Credential::Named), ..self }
+    }
+
+    /// Treats every request as a different guess: for login forms, whose credential is in the body.
+    pub fn for_login(self) -> Self {
+        Self { credential: Ok(Credential::Unseen), ..self }
+    }
+
+    /// Also counts responses for which `is_failure` is true. Each call adds a predicate.
+    pub fn also_count(
+        mut self,
+        is_failure: impl Fn(&Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.also_fails.push(Box::new(is_failure));
+        self
+    }
+
+    /// Neither counts nor refuses requests for which `exempt` is true. Each call adds a predicate.
+    pub fn exempt(
+        mut self,
+        exempt: impl Fn(RequestHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.exemptions.add_predicate(exempt);
+        self
+    }
+
+    /// Never locks clients in `ranges`, such as `10.0.0.0/8`.
+    pub fn exempt_addresses(mut self, ranges: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.exemptions.add_addresses(ranges);
+        self
+    }
+
+    /// Changes the status or body of refusals.
+    pub fn replies(self, replies: Replies) -> Self {
+        Self { replies, ..self }
+    }
+
+    /// Names this lockout in the log and in its store, with ASCII letters, digits and `-_.`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.placement.name = Some(name.into());
+        self
+    }
+
+    /// Keeps state in `store`. The default is a [`MemoryStore`](crate::MemoryStore) of its own.
+    pub fn store(mut self, store: impl Into<Store>) -> Self {
+        self.placement.store = Some(store.into());
+        self
+    }
+
+    /// Takes the time from `clock`, for tests. The queue's deadlines follow it too.
+    pub fn clock(mut self, clock: &ManualClock) -> Self {
+        self.placement.clock = Some(clock.clone());
+        self
+    }
+
+    /// Checks the settings and makes the Layer and its state.
+    pub fn build(self) -> Result<LockoutLayer, BuildError> {
+        let resolver = self.client_ip.build()?;
+        let namespace = self.placement.build()?;
+        let rule =
+            FailureRule::new(namespace.scope("lockout"), self.failures, self.cooldown, self.cap)?;
+        let voice = Voice::new(namespace.name.clone(), Headers::none(), self.replies)?;
+        let locks = Locks::new(namespace, rule, resolver.ipv6_prefix);
+        let policy = Policy {
+            resolver,
+            exemptions: self.exemptions.build()?,
+            credential: self.credential?,
+            also_fails: self.also_fails,
+            gate: Arc::new(Gate::new(locks.clone())),
+            proofs: Proofs::new(),
+            locks,
+            voice,
+        };
+        Ok(LockoutLayer { policy: Arc::new(policy) })
+    }
+}
+
+impl fmt::Debug for LockoutBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockoutBuilder")
+            .field("client_ip", &self.client_ip)
+            .field("failures", &self.failures)
+            .field("cooldown", &self.cooldown)
+            .finish_non_exhaustive()
+    }
+}

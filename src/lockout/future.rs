@@ -1,0 +1,143 @@
+//! The future of a [`LockoutService`](super::LockoutService).
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{
+    attempt::Attempt,
+    gate::{Barred, Pass, Place},
+};
+use crate::{Refusal, RequestHead, ResponseBody};
+
+pin_project! {
+    /// The future of [`LockoutService`](super::LockoutService).
+    pub struct LockoutFuture<S: Service<Request<B>>, B> {
+        #[pin]
+        stage: Stage<S, B, S::Future>,
+    }
+}
+
+pin_project! {
+    #[project = StageProjection]
+    enum Stage<S, B, F> {
+        Forwarded {
+            #[pin]
+            future: F,
+            attempt: Option<Attempt>,
+        },
+        Queued { parked: Option<Box<Parked<S, B>>> },
+        Refused { response: Response<Bytes> },
+    }
+}
+
+type Turn = Pin<Box<dyn Future<Output = Result<Pass, Barred>> + Send + Sync>>;
+
+/// A request that waits for the gate, and only then for the inner service.
+struct Parked<S, B> {
+    inner: S,
+    request: Request<B>,
+    attempt: Attempt,
+    turn: Option<Turn>,
+}
+
+impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
+    /// `inner` must be ready.
+    #[inline]
+    pub(super) fn forwarded(
+        inner: &mut S,
+        mut request: Request<B>,
+        attempt: Option<Attempt>,
+    ) -> Self {
+        if let Some(attempt) = &attempt {
+            attempt.listen(request.extensions_mut());
+        }
+        Self { stage: Stage::Forwarded { future: inner.call(request), attempt } }
+    }
+
+    pub(super) fn queued(inner: S, request: Request<B>, attempt: Attempt, place: Place) -> Self {
+        let parked = Parked { inner, request, attempt, turn: Some(Box::pin(place.wait())) };
+        Self { stage: Stage::Queued { parked: Some(Box::new(parked)) } }
+    }
+
+    pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
+        Self { stage: Stage::Refused { response: refusal.answer(RequestHead::of(request)) } }
+    }
+}
+
+impl<S: Service<Request<B>>, B> Parked<S, B> {
+    /// Ready once the request can go in, or is barred.
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Result<(), Barred>, S::Error>> {
+        if let Some(turn) = &mut self.turn {
+            match ready!(turn.as_mut().poll(cx)) {
+                Ok(pass) => self.attempt.hold(pass),
+                Err(barred) => return Poll::Ready(Ok(Err(barred))),
+            }
+            self.turn = None;
+        }
+        self.inner.poll_ready(cx).map_ok(|()| self.attempt.readmit())
+    }
+
+    fn leave(mut self, outcome: Result<(), Barred>) -> LockoutFuture<S, B> {
+        match outcome {
+            Ok(()) => LockoutFuture::forwarded(&mut self.inner, self.request, Some(self.attempt)),
+            Err(barred) => {
+                let refusal = self.attempt.refuse(barred, RequestHead::of(&self.request));
+                LockoutFuture::refused(refusal, &self.request)
+            }
+        }
+    }
+}
+
+impl<S, ReqBody, ResBody> Future for LockoutFuture<S, ReqBody>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static>,
+{
+    type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            match self.as_mut().project().stage.project() {
+                StageProjection::Forwarded { future, attempt } => {
+                    return Poll::Ready(match (ready!(future.poll(cx)), attempt.take()) {
+                        (Ok(response), Some(attempt)) => Ok(attempt.on_response(response)),
+                        (Ok(response), None) => {
+                            Ok(response.map(|body| ResponseBody::inner(body, None)))
+                        }
+                        (Err(error), attempt) => {
+                            if let Some(attempt) = attempt {
+                                attempt.on_error(&error);
+                            }
+                            Err(error)
+                        }
+                    });
+                }
+                StageProjection::Queued { parked } => {
+                    let mut waiting = parked.take().expect("polled after completion");
+                    let Poll::Ready(outcome) = waiting.poll_turn(cx)? else {
+                        *parked = Some(waiting);
+                        return Poll::Pending;
+                    };
+                    self.set(waiting.leave(outcome));
+                }
+                StageProjection::Refused { response } => {
+                    return Poll::Ready(Ok(mem::take(response).map(ResponseBody::refusal)));
+                }
+            }
+        }
+    }
+}
+
+impl<S: Service<Request<B>>, B> fmt::Debug for LockoutFuture<S, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockoutFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,230 @@
+//! Holds an address to as many unproven credentials at once as it has failures left.
+//!
+//! A failure is counted before its slot is freed, and the count is read under the gate's lock.
+//! So at no moment is a guess in neither the count nor a slot.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::{
+    KeyDigest, Locks,
+    limit::Access,
+    time::{Micros, SECOND, Tick},
+};
+
+/// A verdict that takes longer is a slow handler's, and should not hold up the address.
+const SLOT_LIFETIME: Micros = SECOND;
+const MAX_QUEUE: usize = 1_024;
+const MAX_QUEUE_TIME: Micros = 10 * SECOND;
+const SHARDS: usize = 64;
+
+/// The refusal of a request that found no room: how long it is told to wait.
+const CROWDED: Barred = Barred { wait: SECOND };
+
+pub(super) struct Gate {
+    locks: Locks,
+    /// An address has a lane only while it has a request in the gate.
+    shards: [Mutex<Shard>; SHARDS],
+}
+
+#[derive(Default)]
+struct Shard {
+    lanes: HashMap<KeyDigest, Lane>,
+    slots_issued: u64,
+}
+
+#[derive(Default)]
+struct Lane {
+    slots: Vec<Slot>,
+    queue: VecDeque<Waiter>,
+}
+
+/// One credential that awaits a verdict. `None` is a credential that equals no other.
+struct Slot {
+    id: u64,
+    credential: Option<KeyDigest>,
+    /// The slot outlasts all of these: a quick answer on a public route says nothing of the rest.
+    holders: usize,
+    expires_at: Tick,
+}
+
+struct Waiter {
+    credential: Option<KeyDigest>,
+    turn: oneshot::Sender<Result<Pass, Barred>>,
+}
+
+/// A request's hold on a slot, until it is dropped.
+pub(super) struct Pass {
+    gate: Arc<Gate>,
+    address: KeyDigest,
+    slot: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Barred {
+    pub(super) wait: Micros,
+}
+
+pub(super) enum Entry {
+    Now(Result<Pass, Barred>),
+    Queued(Place),
+}
+
+/// A place in an address's queue.
+pub(super) struct Place {
+    gate: Arc<Gate>,
+    address: KeyDigest,
+    deadline: Tick,
+    turn: oneshot::Receiver<Result<Pass, Barred>>,
+}
+
+/// An address's lane, locked and brought up to date.
+struct OpenLane<'a> {
+    gate: &'a Arc<Gate>,
+    address: KeyDigest,
+    now: Tick,
+    access: Access,
+    lane: &'a mut Lane,
+    slots_issued: &'a mut u64,
+}
+
+impl Gate {
+    pub(super) fn new(locks: Locks) -> Self {
+        Self { locks, shards: std::array::from_fn(|_| Mutex::default()) }
+    }
+
+    pub(super) fn enter(
+        self: &Arc<Self>,
+        address: KeyDigest,
+        credential: Option<KeyDigest>,
+    ) -> Entry {
+        self.with_lane(address, None, |open| {
+            if let Some(answer) = open.try_enter(credential) {
+                return Entry::Now(answer);
+            }
+            let queue = &mut open.lane.queue;
+            if queue.len() >= MAX_QUEUE {
+                queue.retain(|waiter| !waiter.turn.is_closed());
+            }
+            if queue.len() >= MAX_QUEUE {
+                return Entry::Now(Err(CROWDED));
+            }
+            let (sender, turn) = oneshot::channel();
+            queue.push_back(Waiter { credential, turn: sender });
+            let deadline = open.now.plus(MAX_QUEUE_TIME);
+            Entry::Queued(Place { gate: Arc::clone(self), address, deadline, turn })
+        })
+    }
+
+    /// Frees what is `released` or has expired, serves the queue, and then runs `act`.
+    fn with_lane<T>(
+        self: &Arc<Self>,
+        address: KeyDigest,
+        released: Option<u64>,
+        act: impl FnOnce(&mut OpenLane<'_>) -> T,
+    ) -> T {
+        let mut shard = self.shards[address.high as usize % SHARDS].lock();
+        let Shard { lanes, slots_issued } = &mut *shard;
+        let lane = lanes.entry(address).or_default();
+        let now = self.locks.now();
+        lane.slots.retain_mut(|slot| {
+            slot.holders -= usize::from(Some(slot.id) == released);
+            slot.holders > 0 && slot.expires_at > now
+        });
+
+        let access = self.locks.access(address, now);
+        let mut open = OpenLane { gate: self, address, now, access, lane, slots_issued };
+        let served = open.serve_queue();
+        let outcome = act(&mut open);
+        if lane.slots.is_empty() && lane.queue.is_empty() {
+            lanes.remove(&address);
+        }
+
+        // A pass that its waiter no longer wants is dropped here, and that takes the lock.
+        drop(shard);
+        for (waiter, answer) in served {
+            _ = waiter.turn.send(answer);
+        }
+        outcome
+    }
+}
+
+impl OpenLane<'_> {
+    /// `None` if the request has to wait.
+    fn try_enter(&mut self, credential: Option<KeyDigest>) -> Option<Result<Pass, Barred>> {
+        let failures_left = match self.access {
+            Access::Open { failures_left } => failures_left,
+            Access::Locked { wait } => return Some(Err(Barred { wait })),
+        };
+        let slots = &mut self.lane.slots;
+        let shared =
+            credential.and_then(|_| slots.iter().position(|slot| slot.credential == credential));
+        if shared.is_none() {
+            if slots.len() as u64 >= failures_left {
+                return None;
+            }
+            *self.slots_issued += 1;
+            slots.push(Slot {
+                id: *self.slots_issued,
+                credential,
+                holders: 0,
+                expires_at: self.now,
+            });
+        }
+        let newest = slots.len() - 1;
+        let slot = &mut slots[shared.unwrap_or(newest)];
+        slot.holders += 1;
+        slot.expires_at = self.now.plus(SLOT_LIFETIME);
+        Some(Ok(Pass { gate: Arc::clone(self.gate), address: self.address, slot: slot.id }))
+    }
+
+    /// Answers waiters in order. Those with a credential that has just gone in follow it at once.
+    fn serve_queue(&mut self) -> Vec<(Waiter, Result<Pass, Barred>)> {
+        let mut served = Vec::new();
+        while let Some(first) = self.lane.queue.pop_front() {
+            if first.turn.is_closed() {
+                continue;
+            }
+            let credential = first.credential;
+            let Some(answer) = self.try_enter(credential) else {
+                self.lane.queue.push_front(first);
+                break;
+            };
+            let follows = |waiter: &Waiter| credential.is_some() && waiter.credential == credential;
+            if answer.is_ok() && self.lane.queue.iter().any(follows) {
+                self.lane.queue.make_contiguous().sort_by_key(|waiter| !follows(waiter));
+            }
+            served.push((first, answer));
+        }
+        served
+    }
+}
+
+impl Place {
+    pub(super) async fn wait(mut self) -> Result<Pass, Barred> {
+        let (gate, address) = (&self.gate, self.address);
+        loop {
+            // Nothing happens when a slot expires unless someone looks, so waiters do.
+            let next_expiry = gate.with_lane(address, None, |open| {
+                open.lane.slots.iter().map(|slot| slot.expires_at).min()
+            });
+            let wake_at = next_expiry.map_or(self.deadline, |expiry| expiry.min(self.deadline));
+            match gate.locks.clock().timeout_at(wake_at, &mut self.turn).await {
+                Some(answer) => return answer.unwrap_or(Err(CROWDED)),
+                None if gate.locks.now() >= self.deadline => return Err(CROWDED),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.gate.with_lane(self.address, Some(self.slot), |_| ());
+    }
+}

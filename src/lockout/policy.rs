@@ -1,0 +1,121 @@
+//! What a lockout does with a request on its way in.
+
+use std::{fmt, sync::Arc};
+
+use http::response::Parts;
+
+use super::{
+    attempt::Attempt,
+    gate::{Barred, Entry, Gate, Place},
+    guess::{Credential, Guess},
+    proofs::Proofs,
+};
+use crate::{
+    Cause, ClientAddr, Locks, Refusal, RequestHead, RequestId,
+    key::{Exemptions, NO_PEER_FIX, Resolver},
+    limit::Access,
+    reply::{Subject, Voice},
+};
+
+pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
+
+pub(super) struct Policy {
+    pub(super) resolver: Resolver,
+    pub(super) exemptions: Exemptions,
+    pub(super) credential: Credential,
+    pub(super) also_fails: Vec<IsFailure>,
+    pub(super) locks: Locks,
+    pub(super) gate: Arc<Gate>,
+    pub(super) proofs: Proofs,
+    pub(super) voice: Arc<Voice>,
+}
+
+pub(super) enum Admission {
+    Exempt,
+    Watched(Attempt),
+    Queued(Attempt, Place),
+    Refused(Refusal),
+}
+
+impl Policy {
+    #[inline]
+    pub(super) fn admit(self: &Arc<Self>, request: RequestHead<'_>) -> Admission {
+        if self.exemptions.covers_request(request) {
+            return Admission::Exempt;
+        }
+        let Some(client) = self.resolver.client(request) else {
+            return self.refuse_miswired(NO_PEER_FIX, request);
+        };
+        if client.is_trusted || self.exemptions.covers_client(&client) {
+            return Admission::Exempt;
+        }
+
+        let now = self.locks.now();
+        let address = self.locks.digest(client.address);
+        if let Access::Locked { wait } = self.locks.access(address, now) {
+            return Admission::Refused(self.refuse(Barred { wait }, client.address, request));
+        }
+        let digester = self.locks.store().digester();
+        let guess = match self.credential.guess(request, digester) {
+            Ok(guess) => guess,
+            Err(fix) => return self.refuse_miswired(fix, request),
+        };
+        let claim = guess.claim(address, request, digester);
+        let mut attempt = Attempt::new(Arc::clone(self), client.address, claim, now);
+        if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
+        {
+            return Admission::Watched(attempt);
+        }
+        match self.gate.enter(address, guess.known()) {
+            Entry::Now(Ok(pass)) => {
+                attempt.hold(pass);
+                Admission::Watched(attempt)
+            }
+            Entry::Now(Err(barred)) => {
+                Admission::Refused(self.refuse(barred, client.address, request))
+            }
+            Entry::Queued(place) => Admission::Queued(attempt, place),
+        }
+    }
+
+    pub(super) fn refuse(
+        &self,
+        barred: Barred,
+        address: ClientAddr,
+        request: RequestHead<'_>,
+    ) -> Refusal {
+        let caller = Caller { request, address: Some(address) };
+        self.voice.refuse(Cause::Lockout, Some(barred.wait), &caller, self.locks.now())
+    }
+
+    #[cold]
+    fn refuse_miswired(&self, fix: &str, request: RequestHead<'_>) -> Admission {
+        let caller = Caller { request, address: None };
+        Admission::Refused(self.voice.refuse_miswired(fix, &caller, self.locks.now()))
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policy")
+            .field("client_ip", &self.resolver)
+            .field("credential", &self.credential)
+            .field("locks", &self.locks)
+            .finish_non_exhaustive()
+    }
+}
+
+struct Caller<'a> {
+    request: RequestHead<'a>,
+    address: Option<ClientAddr>,
+}
+
+impl Subject for Caller<'_> {
+    fn request_id(&self) -> Option<RequestId> {
+        self.request.extensions().get().cloned()
+    }
+
+    fn address(&self) -> Option<ClientAddr> {
+        self.address
+    }
+}

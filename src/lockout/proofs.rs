@@ -1,0 +1,68 @@
+//! The credentials that have lately been accepted.
+//!
+//! It is a cache of fixed size with no lock, since honest requests read it every time. Losing an
+//! entry only sends one request through the gate.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::KeyDigest;
+
+/// 512 KiB in all.
+const SETS: usize = 8_192;
+const WAYS: usize = 8;
+const VACANT: u64 = 0;
+
+/// Something that a success proves.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Claim {
+    set: u16,
+    fingerprint: u64,
+}
+
+pub(super) struct Proofs {
+    sets: Box<[Set]>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Set([AtomicU64; WAYS]);
+
+impl Claim {
+    #[inline]
+    pub(super) fn new(digest: KeyDigest) -> Self {
+        Self { set: (digest.high % SETS as u64) as u16, fingerprint: digest.low.max(VACANT + 1) }
+    }
+}
+
+impl Proofs {
+    pub(super) fn new() -> Self {
+        Self { sets: (0..SETS).map(|_| Set::default()).collect() }
+    }
+
+    #[inline]
+    pub(super) fn contains(&self, claim: Claim) -> bool {
+        self.ways(claim).iter().any(|way| way.load(Relaxed) == claim.fingerprint)
+    }
+
+    #[inline]
+    pub(super) fn insert(&self, claim: Claim) {
+        if !self.contains(claim) {
+            let ways = self.ways(claim);
+            let vacant = ways.iter().find(|way| way.load(Relaxed) == VACANT);
+            vacant
+                .unwrap_or_else(|| &ways[rand::random_range(..WAYS)])
+                .store(claim.fingerprint, Relaxed);
+        }
+    }
+
+    pub(super) fn remove(&self, claim: Claim) {
+        for way in self.ways(claim) {
+            _ = way.compare_exchange(claim.fingerprint, VACANT, Relaxed, Relaxed);
+        }
+    }
+
+    #[inline]
+    fn ways(&self, claim: Claim) -> &[AtomicU64; WAYS] {
+        &self.sets[usize::from(claim.set)].0
+    }
+}

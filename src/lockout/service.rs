@@ -1,0 +1,57 @@
+//! The service that a [`LockoutLayer`](super::LockoutLayer) makes.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::{LockoutFuture, Policy, policy::Admission};
+use crate::{RequestHead, ResponseBody, readiness};
+
+/// The service that [`LockoutLayer`](crate::LockoutLayer) makes.
+#[derive(Clone, Debug)]
+pub struct LockoutService<S> {
+    inner: S,
+    policy: Arc<Policy>,
+}
+
+impl<S> LockoutService<S> {
+    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
+        Self { inner, policy }
+    }
+}
+
+impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for LockoutService<S>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static> + Clone,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = LockoutFuture<S, ReqBody>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        match self.policy.admit(RequestHead::of(&request)) {
+            Admission::Exempt => LockoutFuture::forwarded(&mut self.inner, request, None),
+            Admission::Watched(attempt) => {
+                LockoutFuture::forwarded(&mut self.inner, request, Some(attempt))
+            }
+            Admission::Queued(attempt, place) => {
+                readiness::release(&mut self.inner);
+                LockoutFuture::queued(self.inner.clone(), request, attempt, place)
+            }
+            Admission::Refused(refusal) => {
+                readiness::release(&mut self.inner);
+                LockoutFuture::refused(refusal, &request)
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The settings that only a Layer has.
+
+use std::sync::Arc;
+
+use super::{Policy, RateLimitLayer};
+use crate::{
+    BuildError, ClientIp, Key, LimiterBuilder, RequestHead,
+    key::{DEFAULT_IPV6_PREFIX, Exemptions},
+};
+
+/// Builds a [`RateLimitLayer`]. It has these settings, and all those of a [`LimiterBuilder`].
+pub type RateLimitBuilder = LimiterBuilder<LayerSettings>;
+
+/// Public only because [`RateLimitBuilder`] names it.
+#[derive(Debug)]
+pub struct LayerSettings {
+    key: Key,
+    client_ip: Option<ClientIp>,
+    exemptions: Exemptions,
+    refunds: bool,
+    exposes_allowance: bool,
+}
+
+impl RateLimitBuilder {
+    pub(super) fn for_key(key: Key) -> Self {
+        Self::new(LayerSettings {
+            key,
+            client_ip: None,
+            exemptions: Exemptions::default(),
+            refunds: true,
+            exposes_allowance: false,
+        })
+    }
+
+    /// Lets requests for which `exempt` is true pass uncounted. Each call adds a predicate.
+    pub fn exempt(
+        mut self,
+        exempt: impl Fn(RequestHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.layer.exemptions.add_predicate(exempt);
+        self
+    }
+
+    /// Lets clients in `ranges`, such as `10.0.0.0/8`, pass uncounted. It needs
+    /// [`client_ip`](Self::client_ip), unless the key has the client's address in it.
+    pub fn exempt_addresses(mut self, ranges: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.layer.exemptions.add_addresses(ranges);
+        self
+    }
+
+    /// Says how to find the client's address, for exemptions and the log. The default is the
+    /// key's own [`ClientIp`]; with neither, the log has the peer's address.
+    pub fn client_ip(mut self, client_ip: ClientIp) -> Self {
+        self.layer.client_ip = Some(client_ip);
+        self
+    }
+
+    /// Keeps the charge when an inner Layer refuses. Use it when this Layer shields expensive
+    /// work, such as auth, that runs before the inner Layer does.
+    pub fn keep_charge_on_inner_refusal(mut self) -> Self {
+        self.layer.refunds = false;
+        self
+    }
+
+    /// Gives handlers the caller's tightest [`Allowance`](crate::Allowance) as a request extension.
+    /// Exempt requests have none.
+    pub fn expose_allowance(mut self) -> Self {
+        self.layer.exposes_allowance = true;
+        self
+    }
+
+    /// Checks the settings and makes the Layer and its state.
+    pub fn build(self) -> Result<RateLimitLayer, BuildError> {
+        let key = self.layer.key.clone().build()?;
+        let ipv6_prefix =
+            key.resolver().map_or(DEFAULT_IPV6_PREFIX, |resolver| resolver.ipv6_prefix);
+        let (limiter, settings) = self.build_limiter(ipv6_prefix)?;
+
+        let resolver =
+            settings.client_ip.map(ClientIp::build).transpose()?.or(key.resolver().cloned());
+        let exemptions = settings.exemptions.build()?;
+        if exemptions.has_addresses() && resolver.is_none() {
+            let problem = "say how to find the client's address with `.client_ip(..)`";
+            return Err(BuildError::new("exempt_addresses", problem));
+        }
+        let LayerSettings { refunds, exposes_allowance, .. } = settings;
+        let policy = Policy { limiter, key, resolver, exemptions, refunds, exposes_allowance };
+        Ok(RateLimitLayer { policy: Arc::new(policy) })
+    }
+}

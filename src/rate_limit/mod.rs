@@ -1,0 +1,58 @@
+//! The Layer that applies limits to requests.
+
+mod builder;
+mod future;
+mod policy;
+mod service;
+
+use std::sync::Arc;
+
+use tower_layer::Layer;
+
+use self::policy::Policy;
+pub use self::{builder::RateLimitBuilder, future::RateLimitFuture, service::RateLimitService};
+use crate::{Key, Limiter};
+
+/// Limits requests by [`Key`], and answers those over a limit with 429.
+///
+/// Put it inside auth, so that it counts verified callers. Its state is made by `build()`: every
+/// clone, route and connection shares it.
+///
+/// A refused request costs nothing. That holds across Layers too: when an inner Layer of this
+/// crate refuses, this one gives its charge back.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Key, RateLimitLayer, SlidingWindow, TokenBucket};
+///
+/// let limits = RateLimitLayer::builder(Key::header("x-api-key"))
+///     .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+///     .limit(TokenBucket::new(20, Duration::from_secs(1)))
+///     .exempt(|request| request.uri().path() == "/health")
+///     .build()?;
+/// # Ok::<(), tower_quota::BuildError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimitLayer {
+    policy: Arc<Policy>,
+}
+
+impl RateLimitLayer {
+    /// Starts a Layer that keeps an allowance for each value of `key`.
+    pub fn builder(key: Key) -> RateLimitBuilder {
+        RateLimitBuilder::for_key(key)
+    }
+
+    /// A handle on this Layer's allowances, to check, read and reset them outside a request.
+    pub fn limiter(&self) -> Limiter {
+        self.policy.limiter.clone()
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimitService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        RateLimitService::new(inner, Arc::clone(&self.policy))
+    }
+}

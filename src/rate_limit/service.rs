@@ -1,0 +1,57 @@
+//! The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::{Policy, RateLimitFuture};
+use crate::{RequestHead, ResponseBody, readiness};
+
+/// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
+#[derive(Clone, Debug)]
+pub struct RateLimitService<S> {
+    inner: S,
+    policy: Arc<Policy>,
+}
+
+impl<S> RateLimitService<S> {
+    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
+        Self { inner, policy }
+    }
+}
+
+impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RateLimitService<S>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = RateLimitFuture<S::Future>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
+        match self.policy.admit(RequestHead::of(&request)) {
+            Ok(None) => RateLimitFuture::forwarded(self.inner.call(request), None),
+            Ok(Some(receipt)) => {
+                if self.policy.exposes_allowance {
+                    self.policy.expose(&receipt, request.extensions_mut());
+                }
+                let charged = Some((Arc::clone(&self.policy), receipt));
+                RateLimitFuture::forwarded(self.inner.call(request), charged)
+            }
+            Err(refusal) => {
+                readiness::release(&mut self.inner);
+                RateLimitFuture::refused(refusal.answer(RequestHead::of(&request)))
+            }
+        }
+    }
+}

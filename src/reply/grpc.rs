@@ -1,0 +1,88 @@
+//! The little of gRPC that a refusal and a verdict need, so that neither depends on tonic.
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::Cause;
+use crate::time::{MILLISECOND, Micros, SECOND};
+
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
+const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GrpcCode(pub(super) u16);
+
+impl GrpcCode {
+    pub(crate) const OK: Self = Self(0);
+    pub(crate) const INVALID_ARGUMENT: Self = Self(3);
+    pub(crate) const RESOURCE_EXHAUSTED: Self = Self(8);
+    pub(crate) const INTERNAL: Self = Self(13);
+    pub(crate) const UNAUTHENTICATED: Self = Self(16);
+
+    /// The status in a response's headers or trailers.
+    #[inline]
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        headers.get(STATUS)?.to_str().ok()?.parse().ok().map(Self)
+    }
+}
+
+/// Whether this is the content type of gRPC or gRPC-Web.
+#[inline]
+pub(crate) fn is_grpc(content_type: &HeaderValue) -> bool {
+    const PREFIX: &[u8] = b"application/grpc";
+    content_type.as_bytes().split_at_checked(PREFIX.len()).is_some_and(|(start, rest)| {
+        start.eq_ignore_ascii_case(PREFIX) && rest.first().is_none_or(|byte| b"+-; ".contains(byte))
+    })
+}
+
+/// Writes the fields of a trailers-only refusal.
+pub(super) fn write_status(headers: &mut HeaderMap, cause: Cause, wait: Option<Micros>) {
+    let wording = cause.wording();
+    let message = format!("{}: {}", wording.code, wording.detail);
+    let details = STANDARD_NO_PAD.encode(rpc_status(wording.grpc, &message, wait));
+    let text =
+        |text: String| HeaderValue::try_from(text).expect("wordings and base64 are visible ASCII");
+    headers.insert(STATUS, wording.grpc.0.into());
+    headers.insert(MESSAGE, text(message));
+    headers.insert(DETAILS, text(details));
+    // A negative pushback means "do not retry", which is also the truth of one too long to state.
+    let pushback = wait.and_then(|wait| i32::try_from(wait.div_ceil(MILLISECOND)).ok());
+    headers.insert(PUSHBACK, pushback.unwrap_or(-1).into());
+}
+
+/// A `google.rpc.Status`, with a `google.rpc.RetryInfo` if waiting can help.
+fn rpc_status(code: GrpcCode, message: &str, wait: Option<Micros>) -> Vec<u8> {
+    let status = Proto::default().number(1, code.0.into()).bytes(2, message.as_bytes());
+    let Some(wait) = wait else {
+        return status.0;
+    };
+    let delay = Proto::default().number(1, wait / SECOND).number(2, wait % SECOND * 1_000);
+    let retry_info = Proto::default().bytes(1, &delay.0);
+    let any = Proto::default()
+        .bytes(1, b"type.googleapis.com/google.rpc.RetryInfo")
+        .bytes(2, &retry_info.0);
+    status.bytes(3, &any.0).0
+}
+
+/// A protobuf message, field by field.
+#[derive(Default)]
+struct Proto(Vec<u8>);
+
+impl Proto {
+    fn number(self, field: u64, value: u64) -> Self {
+        self.varint(field << 3).varint(value)
+    }
+
+    fn bytes(self, field: u64, value: &[u8]) -> Self {
+        let mut message = self.varint(field << 3 | 2).varint(value.len() as u64);
+        message.0.extend_from_slice(value);
+        message
+    }
+
+    fn varint(mut self, value: u64) -> Self {
+        leb128::write::unsigned(&mut self.0, value).expect("a Vec takes any write");
+        self
+    }
+}

@@ -1,0 +1,140 @@
+//! The headers that tell a caller where it stands.
+
+mod ietf;
+mod trio;
+
+use std::{cmp::Reverse, sync::Arc};
+
+use http::{HeaderMap, HeaderName, header::RETRY_AFTER};
+
+use self::trio::Trio;
+use crate::{
+    decision::Shortfall,
+    limit::{Rule, Standing},
+    request_id::X_REQUEST_ID,
+    time::Micros,
+};
+
+/// Which rate-limit headers to send, and when. Refusals have `Retry-After` whatever is chosen.
+///
+/// The default is `X-RateLimit-Limit`, `-Remaining` and `-Reset`, on every response:
+///
+/// - `Remaining` is exactly how many more pass now.
+/// - `Reset` is the Unix second, rounded up, at which `Remaining` next rises. On a refusal it is
+///   the second at which to call again.
+///
+/// Of several limits, or several Layers with the same style, the tightest is reported. On a
+/// refusal, it is the one that refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Headers {
+    style: Style,
+    refusals_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Style {
+    #[default]
+    Joined,
+    Hyphenated,
+    Ietf,
+    None,
+}
+
+impl Headers {
+    /// `x-rate-limit-limit`, `-remaining` and `-reset`, with the same meanings as the default.
+    pub fn hyphenated() -> Self {
+        Self { style: Style::Hyphenated, refusals_only: false }
+    }
+
+    /// The IETF draft's `RateLimit` and `RateLimit-Policy`. They list every limit, and `RateLimit`
+    /// has the tightest first.
+    pub fn ietf() -> Self {
+        Self { style: Style::Ietf, refusals_only: false }
+    }
+
+    /// No rate-limit headers.
+    pub fn none() -> Self {
+        Self { style: Style::None, refusals_only: false }
+    }
+
+    /// Leaves the headers off admitted requests' responses.
+    pub fn on_refusals_only(self) -> Self {
+        Self { refusals_only: true, ..self }
+    }
+
+    /// This style's headers, `Retry-After` and `X-Request-Id`: what CORS must expose for a
+    /// browser's scripts to read them.
+    pub fn names(self) -> Vec<HeaderName> {
+        let style: &[HeaderName] = match self.style {
+            Style::Joined => &trio::JOINED.names(),
+            Style::Hyphenated => &trio::HYPHENATED.names(),
+            Style::Ietf => &[ietf::RATE_LIMIT, ietf::POLICY],
+            Style::None => &[],
+        };
+        [style, &[RETRY_AFTER, X_REQUEST_ID]].concat()
+    }
+
+    #[inline]
+    pub(crate) fn are_sent_on_admission(self) -> bool {
+        self.style != Style::None && !self.refusals_only
+    }
+
+    /// Adds this Layer's standing to whatever inner Layers have reported.
+    #[inline]
+    pub(crate) fn write(self, headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
+        let trio: &Trio = match self.style {
+            Style::Joined => &trio::JOINED,
+            Style::Hyphenated => &trio::HYPHENATED,
+            Style::Ietf => return ietf::write(headers, snapshot),
+            Style::None => return,
+        };
+        trio.write(headers, snapshot);
+    }
+
+    /// On an inner refusal the limit that refused is the one to report, but policies all still hold.
+    pub(crate) fn write_around_refusal(self, headers: &mut HeaderMap, rules: &[Arc<Rule>]) {
+        if self.style == Style::Ietf {
+            ietf::write_policies(headers, rules);
+        }
+    }
+}
+
+/// How a key stood under a Layer's limits at one moment.
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot<'a> {
+    pub(crate) rules: &'a [Arc<Rule>],
+    pub(crate) standings: &'a [Standing],
+    pub(crate) unix: Micros,
+    pub(crate) shortfall: Option<Shortfall>,
+}
+
+impl Snapshot<'_> {
+    /// The position of the limit that matters most to the caller.
+    #[inline]
+    pub(crate) fn tightest(&self) -> usize {
+        match self.shortfall {
+            Some(shortfall) => shortfall.limit,
+            // Of limits with as little left, the last to rise is when one more passes.
+            None => (0..self.rules.len())
+                .min_by_key(|&limit| {
+                    (self.remaining(limit), Reverse(self.standings[limit].rises_in))
+                })
+                .unwrap_or(0),
+        }
+    }
+
+    #[inline]
+    fn remaining(&self, limit: usize) -> u64 {
+        self.rules[limit].remaining(self.standings[limit])
+    }
+
+    /// `None` where waiting cannot help.
+    #[inline]
+    fn resets_in(&self, limit: usize) -> Option<Micros> {
+        match self.shortfall {
+            Some(shortfall) if shortfall.limit == limit => shortfall.wait,
+            _ => Some(self.standings[limit].rises_in),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! A decision as headers, a problem document or a gRPC status.
+
+mod body;
+mod cause;
+mod grpc;
+mod headers;
+mod problem;
+mod refusal;
+mod voice;
+
+pub(crate) use self::{
+    body::BodyGuard,
+    grpc::{GrpcCode, is_grpc},
+    headers::Snapshot,
+    refusal::Breach,
+    voice::{Subject, Voice},
+};
+pub use self::{
+    body::ResponseBody, cause::Cause, headers::Headers, problem::Replies, refusal::Refusal,
+};

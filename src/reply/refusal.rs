@@ -1,0 +1,194 @@
+//! A refused request, and its forms on the wire.
+
+use std::{error::Error, fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
+};
+
+use super::{Cause, Snapshot, Voice, grpc};
+use crate::{
+    RequestHead, RequestId,
+    decision::{Shortfall, Standings},
+    limit::Rule,
+    time::{Micros, whole_seconds},
+};
+
+/// Why a request was refused, and when to try again.
+///
+/// A Layer's refusal carries one as a response extension, and [`Limiter::check`] returns one as
+/// its error. With `?` it becomes the same reply that a Layer would send: it is an axum response,
+/// and converts into an [`http::Response`] or a `tonic::Status`.
+///
+/// [`Limiter::check`]: crate::Limiter::check
+#[derive(Clone)]
+pub struct Refusal(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    cause: Cause,
+    wait: Option<Micros>,
+    breach: Option<Breach>,
+    request_id: Option<RequestId>,
+    voice: Arc<Voice>,
+    /// Whether a Layer sent it, so that no handler has run.
+    from_layer: bool,
+}
+
+/// The limit that refused, and how the key stood under it and the others.
+#[derive(Clone)]
+pub(crate) struct Breach {
+    pub(crate) rules: Arc<[Arc<Rule>]>,
+    pub(crate) standings: Standings,
+    pub(crate) unix: Micros,
+    pub(crate) shortfall: Shortfall,
+}
+
+impl Refusal {
+    pub(super) fn new(
+        voice: Arc<Voice>,
+        cause: Cause,
+        wait: Option<Micros>,
+        breach: Option<Breach>,
+        request_id: Option<RequestId>,
+    ) -> Self {
+        Self(Box::new(Details { cause, wait, breach, request_id, voice, from_layer: false }))
+    }
+
+    /// Why the request was refused.
+    pub fn cause(&self) -> Cause {
+        self.0.cause
+    }
+
+    /// The status of the HTTP response.
+    pub fn status(&self) -> StatusCode {
+        self.0.voice.problems.status(self.cause())
+    }
+
+    /// The exact time until the same request would pass. `None` if waiting cannot help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.wait.map(Duration::from_micros)
+    }
+
+    /// The name of the limit that refused, if one did.
+    pub fn limit(&self) -> Option<&str> {
+        self.0.breach.as_ref().map(|breach| breach.rules[breach.shortfall.limit].name.as_str())
+    }
+
+    /// The request's id, if a [`RequestIdLayer`](crate::RequestIdLayer) gave it one.
+    pub fn request_id(&self) -> Option<&RequestId> {
+        self.0.request_id.as_ref()
+    }
+
+    pub(super) fn retry_after_seconds(&self) -> Option<u64> {
+        self.0.wait.map(|wait| whole_seconds(wait).max(1))
+    }
+
+    pub(crate) fn is_from_layer(&self) -> bool {
+        self.0.from_layer
+    }
+
+    /// A Layer's answer to `request`, in the protocol that it spoke.
+    pub(crate) fn answer(mut self, request: RequestHead<'_>) -> Response<Bytes> {
+        self.0.from_layer = true;
+        if let Some(content_type) =
+            request.headers().get(CONTENT_TYPE).filter(|value| grpc::is_grpc(value))
+        {
+            let mut headers = self.grpc_headers();
+            headers.insert(CONTENT_TYPE, content_type.clone());
+            return self.into_parts(StatusCode::OK, headers, Bytes::new());
+        }
+        let mut response = self.into_http();
+        // hyper's HTTP/2 server would send the body.
+        if request.method() == Method::HEAD {
+            let length = std::mem::take(response.body_mut()).len();
+            response.headers_mut().insert(CONTENT_LENGTH, length.into());
+        }
+        response
+    }
+
+    fn into_http(self) -> Response<Bytes> {
+        let (content_type, body) = self.0.voice.problems.body(&self);
+        let mut headers = self.headers();
+        headers.insert(CONTENT_TYPE, content_type);
+        let status = self.status();
+        self.into_parts(status, headers, body)
+    }
+
+    fn into_parts(self, status: StatusCode, headers: HeaderMap, body: Bytes) -> Response<Bytes> {
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
+        response.extensions_mut().insert(self);
+        response
+    }
+
+    fn grpc_headers(&self) -> HeaderMap {
+        let mut headers = self.headers();
+        grpc::write_status(&mut headers, self.cause(), self.0.wait);
+        headers
+    }
+
+    /// The headers that both protocols have.
+    fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        if let Some(Breach { rules, standings, unix, shortfall }) = &self.0.breach {
+            let snapshot = Snapshot { rules, standings, unix: *unix, shortfall: Some(*shortfall) };
+            self.0.voice.headers.write(&mut headers, snapshot);
+        }
+        if let Some(seconds) = self.retry_after_seconds() {
+            headers.insert(RETRY_AFTER, HeaderValue::from(seconds));
+        }
+        headers
+    }
+}
+
+impl<B: From<Bytes>> From<Refusal> for Response<B> {
+    fn from(mut refusal: Refusal) -> Self {
+        // Whoever made it, a handler is sending it, and outer Layers keep their charge.
+        refusal.0.from_layer = false;
+        refusal.into_http().map(B::from)
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Refusal {
+    fn into_response(self) -> axum::response::Response {
+        self.into()
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        Self::from_header_map(&refusal.grpc_headers()).expect("the headers have a status")
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.cause().wording().title)?;
+        if let Some(limit) = self.limit() {
+            write!(f, " ({limit})")?;
+        }
+        match self.retry_after_seconds() {
+            Some(seconds) => write!(f, "; retry after {seconds} s"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refusal")
+            .field("cause", &self.cause())
+            .field("limit", &self.limit())
+            .field("retry_after", &self.retry_after())
+            .field("request_id", &self.request_id())
+            .finish()
+    }
+}
+
+impl Error for Refusal {}

@@ -1,0 +1,142 @@
+//! The memory store's bounds, and how much of them is in use.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use super::table::BYTES_PER_KEY;
+use crate::{
+    BuildError,
+    log_budget::LogBudget,
+    time::{SECOND, Tick},
+};
+
+/// Room for a few full windows, however large their limits.
+const MIN_BYTES: usize = 256 << 10;
+
+/// Settings for the default store, which keeps state in this process.
+///
+/// It drops expired keys by itself. When it is full it forgets the least-used keys outside the
+/// newest tenth, and only when there are none, exhausted keys and locks, soonest-ending first.
+/// So a flood of new keys frees nobody, and newcomers are still limited.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct MemoryStore {
+    max_keys: usize,
+    max_bytes: usize,
+}
+
+impl MemoryStore {
+    /// Room for 2,000,000 keys and 256 MiB. Memory is taken only as it is needed.
+    pub fn new() -> Self {
+        Self { max_keys: 2_000_000, max_bytes: 256 << 20 }
+    }
+
+    /// Bounds the number of keys. A key counts once for each limit that it has used.
+    pub fn max_keys(self, max_keys: usize) -> Self {
+        Self { max_keys, ..self }
+    }
+
+    /// Bounds the memory that keys take. It must be at least 256 KiB.
+    pub fn max_bytes(self, max_bytes: usize) -> Self {
+        Self { max_bytes, ..self }
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// A reading of a [`Store`](crate::Store).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoreStats {
+    /// The keys and addresses held, counted as [`MemoryStore::max_keys`] counts them.
+    pub keys: usize,
+    /// The most memory that they can be taking.
+    pub bytes: usize,
+    /// How many were forgotten before they expired. If this grows, the store is too small.
+    pub evictions: u64,
+}
+
+/// Shared by all shards, and written only when a key comes, goes or changes in size.
+#[repr(align(64))]
+pub(super) struct Budget {
+    bounds: MemoryStore,
+    keys: AtomicUsize,
+    bytes: AtomicUsize,
+    evictions: AtomicU64,
+    warnings: LogBudget,
+}
+
+impl Budget {
+    pub(super) fn new(bounds: MemoryStore) -> Self {
+        Self {
+            bounds,
+            keys: AtomicUsize::new(0),
+            bytes: AtomicUsize::new(0),
+            evictions: AtomicU64::new(0),
+            warnings: LogBudget::new(1, 60 * SECOND),
+        }
+    }
+
+    pub(super) fn check_settings(&self) -> Result<(), BuildError> {
+        if self.bounds.max_keys == 0 {
+            return Err(BuildError::new("max_keys", "it must be at least 1"));
+        }
+        if self.bounds.max_bytes < MIN_BYTES {
+            return Err(BuildError::new("max_bytes", "it must be at least 256 KiB"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn most_keys(&self) -> usize {
+        self.bounds.max_keys.min(self.bounds.max_bytes / BYTES_PER_KEY)
+    }
+
+    pub(super) fn is_exceeded(&self) -> bool {
+        let StoreStats { keys, bytes, .. } = self.stats();
+        keys > self.bounds.max_keys || bytes > self.bounds.max_bytes
+    }
+
+    pub(super) fn add_key(&self, heap_bytes: usize) {
+        self.keys.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(BYTES_PER_KEY + heap_bytes, Relaxed);
+    }
+
+    pub(super) fn remove_keys(&self, keys: usize, heap_bytes: usize) {
+        self.keys.fetch_sub(keys, Relaxed);
+        self.bytes.fetch_sub(keys * BYTES_PER_KEY + heap_bytes, Relaxed);
+    }
+
+    /// Notes a change in a key's size, and says whether it grew.
+    #[inline]
+    pub(super) fn resize(&self, before: usize, after: usize) -> bool {
+        if after != before {
+            self.bytes.fetch_add(after.wrapping_sub(before), Relaxed);
+        }
+        after > before
+    }
+
+    pub(super) fn report_evictions(&self, count: usize, now: Tick) {
+        self.evictions.fetch_add(count as u64, Relaxed);
+        if self.warnings.take(now) {
+            let StoreStats { keys, bytes, evictions } = self.stats();
+            tracing::warn!(
+                target: "tower_quota",
+                keys,
+                bytes,
+                evictions,
+                "the memory store is full and is forgetting keys; raise `max_keys` or `max_bytes`",
+            );
+        }
+    }
+
+    pub(super) fn stats(&self) -> StoreStats {
+        StoreStats {
+            keys: self.keys.load(Relaxed),
+            bytes: self.bytes.load(Relaxed),
+            evictions: self.evictions.load(Relaxed),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! One shard's entries: a list in order of arrival, and a hash table of positions in it.
+//!
+//! A hash table is up to half empty, so it holds four-byte positions and not the entries. The list
+//! also tells the newest keys from the rest at no cost.
+
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use super::{
+    budget::Budget,
+    entry::{Content, Entry, Offender, Worth},
+};
+use crate::{
+    KeyDigest,
+    limit::{Failures, Rule, State},
+    time::Tick,
+};
+
+/// An entry, with its share of the list's spare room and of the hash table at its emptiest.
+pub(super) const BYTES_PER_KEY: usize = size_of::<Entry>() * 5 / 4 + 12;
+
+/// Ranking a table takes a pass over it, so each pass frees this share of it.
+const EVICTED_PER_PASS: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Table {
+    entries: Vec<Entry>,
+    rows: HashTable<u32>,
+}
+
+impl Table {
+    #[inline]
+    pub(super) fn find(&self, id: KeyDigest) -> Option<usize> {
+        let row = self.rows.find(id.low, |&row| self.entries[row as usize].id == id)?;
+        Some(*row as usize)
+    }
+
+    #[inline]
+    pub(super) fn state(&self, row: Option<usize>, rule: &Rule) -> &State {
+        match row.map(|row| &self.entries[row].content) {
+            Some(Content::Usage { state, .. }) => state,
+            _ => rule.unused(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn offender(&self, row: usize) -> Option<&Offender> {
+        match &self.entries[row].content {
+            Content::Offender(offender) => Some(offender),
+            Content::Usage { .. } => None,
+        }
+    }
+
+    pub(super) fn offenders(&self) -> impl Iterator<Item = &Offender> {
+        (0..self.entries.len()).filter_map(|row| self.offender(row))
+    }
+
+    /// Adds an entry and moves no other. Call [`keep_within`](Self::keep_within) before unlocking.
+    pub(super) fn insert(&mut self, id: KeyDigest, content: Content, budget: &Budget) -> usize {
+        budget.add_key(content.heap_bytes());
+        let row = self.entries.len();
+        if row == self.entries.capacity() {
+            self.entries.reserve_exact(spare_room(row));
+        }
+        self.entries.push(Entry { id, content });
+        self.index(row);
+        row
+    }
+
+    /// Changes the state in `row`, and says whether it grew.
+    #[inline]
+    pub(super) fn update(
+        &mut self,
+        row: usize,
+        applied: &Arc<Rule>,
+        budget: &Budget,
+        update: impl FnOnce(&mut State),
+    ) -> bool {
+        let Content::Usage { rule, state } = &mut self.entries[row].content else {
+            unreachable!("a limit's scope is not a lockout's");
+        };
+        if !Arc::ptr_eq(rule, applied) {
+            *rule = Arc::clone(applied);
+        }
+        let before = state.heap_bytes();
+        update(state);
+        budget.resize(before, state.heap_bytes())
+    }
+
+    pub(super) fn update_offender<T>(
+        &mut self,
+        row: usize,
+        budget: &Budget,
+        update: impl FnOnce(&mut Failures) -> T,
+    ) -> T {
+        let Content::Offender(offender) = &mut self.entries[row].content else {
+            unreachable!("a lockout's scope is not a limit's");
+        };
+        let before = offender.record.heap_bytes();
+        let outcome = update(&mut offender.record);
+        budget.resize(before, offender.record.heap_bytes());
+        outcome
+    }
+
+    pub(super) fn sweep(&mut self, budget: &Budget, now: Tick) {
+        self.forget(budget, |_, entry| entry.content.expires_at() <= now);
+    }
+
+    /// Makes up for growth. Shards are alike, so each pays for its own and locks no other.
+    pub(super) fn keep_within(&mut self, budget: &Budget, now: Tick) {
+        // Reuse the room of expired keys before asking for more.
+        if self.rows.len() == self.rows.capacity() {
+            self.sweep(budget, now);
+            self.rows.reserve(1, |&row| self.entries[row as usize].id.low);
+        }
+        while budget.is_exceeded() && self.evict(budget, now) {}
+    }
+
+    /// Forgets the entries that are worth least. Returns false if there is none to forget.
+    #[cold]
+    fn evict(&mut self, budget: &Budget, now: Tick) -> bool {
+        let len = self.entries.len();
+        // Newcomers would push each other out, and never be limited, without this protection.
+        let newest_tenth = len - len.div_ceil(10);
+        let mut victims: Vec<(Worth, usize)> = (self.entries.iter().zip(0..))
+            .map(|(entry, row)| (entry.content.worth(now), row))
+            .filter(|&(worth, row)| worth == Worth::Expired || row < newest_tenth)
+            .collect();
+        let is_blocked = |worth| matches!(worth, Worth::Blocked { .. });
+        if !victims.iter().all(|&(worth, _)| is_blocked(worth)) {
+            victims.retain(|&(worth, _)| !is_blocked(worth));
+        }
+
+        let expired = victims.iter().filter(|&&(worth, _)| worth == Worth::Expired).count();
+        let count = (len / EVICTED_PER_PASS).max(1).max(expired);
+        if count < victims.len() {
+            victims.select_nth_unstable(count);
+            victims.truncate(count);
+        }
+        let mut doomed = vec![false; len];
+        for &(_, row) in &victims {
+            doomed[row] = true;
+        }
+        self.forget(budget, |row, _| doomed[row]);
+        if victims.len() > expired {
+            budget.report_evictions(victims.len() - expired, now);
+        }
+        !victims.is_empty()
+    }
+
+    fn forget(&mut self, budget: &Budget, doomed: impl Fn(usize, &Entry) -> bool) {
+        let before = self.entries.len();
+        let (mut row, mut heap_bytes) = (0, 0);
+        self.entries.retain(|entry| {
+            let forget = doomed(row, entry);
+            row += 1;
+            heap_bytes += if forget { entry.content.heap_bytes() } else { 0 };
+            !forget
+        });
+        let len = self.entries.len();
+        if len == before {
+            return;
+        }
+        budget.remove_keys(before - len, heap_bytes);
+
+        if self.entries.capacity() > len + 2 * spare_room(len) {
+            self.entries.shrink_to(len + spare_room(len));
+        }
+        // Room to spare puts the next sweep far enough off to pay for this one.
+        self.rows = HashTable::with_capacity(len + spare_room(len));
+        (0..len).for_each(|row| self.index(row));
+    }
+
+    #[inline]
+    fn index(&mut self, row: usize) {
+        let hash = |&row: &u32| self.entries[row as usize].id.low;
+        let row = row as u32;
+        self.rows.insert_unique(hash(&row), row, hash);
+    }
+}
+
+fn spare_room(len: usize) -> usize {
+    len / 8 + 1
+}
