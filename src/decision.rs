@@ -10,19 +10,15 @@ use crate::{
 /// One for each limit, in the order of the limits.
 pub(crate) type Standings = SmallVec<[Standing; 2]>;
 
-/// Where a store writes how the key stands after a charge.
-pub(crate) struct Report<'a> {
-    pub(crate) standings: &'a mut Standings,
-    /// A refusal is always reported. An admission is quicker without.
-    pub(crate) on_admission: bool,
-}
+/// The moment at which every limit was charged, or why none was.
+///
+/// The refusal is boxed so that the whole decision is returned in registers.
+pub(crate) type Decision = Result<Tick, Box<Denial>>;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Decision {
-    /// Every limit was charged, at `stamp`.
-    Admitted { stamp: Tick },
-    /// None was charged.
-    Refused(Shortfall),
+#[derive(Clone, Debug)]
+pub(crate) struct Denial {
+    pub(crate) shortfall: Shortfall,
+    pub(crate) standings: Standings,
 }
 
 /// The limit that refuses a charge for the longest.

@@ -49,7 +49,7 @@ impl Digester {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn text(&self, text: &[u8]) -> KeyDigest {
         let (high, low) = self.text.hash(text).as_u64();
         KeyDigest { high, low }

@@ -11,47 +11,60 @@ use std::{
 };
 
 use axum::{body::Body, extract::ConnectInfo};
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use tower::Service;
 
 pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+const ORDINARY_HEADERS: [(HeaderName, &str); 4] = [
+    (header::HOST, "api.example.com"),
+    (header::USER_AGENT, "sdk/1.0"),
+    (header::ACCEPT, "application/json"),
+    (header::ACCEPT_ENCODING, "gzip"),
+];
 
 const ROUNDS: usize = 41;
 /// Requests are made outside the timing, few enough at a time to stay in the cache.
 const BATCH: usize = 100;
 const CALLS_PER_ROUND: usize = 20_000;
 
-/// The callers of one workload, who take turns.
+/// The callers of one workload. They call in a random order that is the same for every contender.
 #[derive(Clone)]
 pub(crate) struct Callers {
-    keys: Vec<String>,
-    next: usize,
+    count: u32,
+    key_len: usize,
+    seed: u64,
     /// Adds whatever else the workload's requests have.
     dress: fn(&mut Request<Body>),
 }
 
 impl Callers {
-    pub(crate) fn new(count: usize, key_len: usize) -> Self {
-        let scrambled = |n: usize| (n as u32).wrapping_mul(2_654_435_761);
-        let keys = (0..count).map(|n| format!("{:k>key_len$}", format!("{:08x}", scrambled(n))));
-        Self { keys: keys.collect(), next: 0, dress: |_| {} }
+    pub(crate) fn new(count: u32, key_len: usize) -> Self {
+        Self { count, key_len, seed: 1, dress: |_| {} }
     }
 
     pub(crate) fn dressed(&self, dress: fn(&mut Request<Body>)) -> Self {
         Self { dress, ..self.clone() }
     }
 
-    fn next_key(&mut self) -> &String {
-        self.next = (self.next + 1) % self.keys.len();
-        &self.keys[self.next]
+    fn next(&mut self) -> u32 {
+        self.seed = self.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (((self.seed >> 32) * u64::from(self.count)) >> 32) as u32
     }
 
-    fn next_request(&mut self) -> Request<Body> {
+    fn key(&self, caller: u32) -> String {
+        "k".repeat(self.key_len - 8) + &format!("{:08x}", caller.wrapping_mul(2_654_435_761))
+    }
+
+    fn request(&self, caller: u32) -> Request<Body> {
         let mut request = Request::new(Body::empty());
-        // Shared, as hyper's values are slices of its read buffer.
-        let key = HeaderValue::from_str(self.next_key()).unwrap();
+        for (name, value) in ORDINARY_HEADERS {
+            request.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        // Cloned so that it is shared, as hyper's values are slices of its read buffer.
+        let key = HeaderValue::from_str(&self.key(caller)).unwrap();
         request.headers_mut().insert(API_KEY, key.clone());
-        let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + self.next as u32), 4_100));
+        let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + caller), 4_100));
         request.extensions_mut().insert(ConnectInfo(peer));
         (self.dress)(&mut request);
         request
@@ -92,7 +105,6 @@ impl Contender {
     where
         S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + 'static,
     {
-        let mut callers = callers.clone();
         let mut cx = Context::from_waker(Waker::noop());
         let mut call = move |request| {
             assert!(service.poll_ready(&mut cx).is_ready());
@@ -101,31 +113,41 @@ impl Contender {
             (response.status(), response.headers().len())
         };
         // Every key is known, and any allowance of one is spent, before timing starts.
-        (0..callers.keys.len()).for_each(|_| _ = call(callers.next_request()));
-
-        let mut batch = Vec::with_capacity(BATCH);
-        Self(Box::new(move |calls| {
-            let mut total = Duration::ZERO;
-            for _ in 0..calls / BATCH {
-                batch.extend((0..BATCH).map(|_| callers.next_request()));
-                let start = Instant::now();
-                for request in batch.drain(..) {
-                    assert_eq!(call(request), (expect.status, expect.headers));
-                }
-                total += start.elapsed();
+        (0..callers.count).for_each(|caller| _ = call(callers.request(caller)));
+        Self::in_batches(callers, Callers::request, move |batch| {
+            for request in batch.drain(..) {
+                assert_eq!(call(request), (expect.status, expect.headers));
             }
-            total
-        }))
+        })
     }
 
     /// `check` says whether a key was admitted, and it must always be.
     pub(crate) fn handle(callers: &Callers, check: impl Fn(&String) -> bool + 'static) -> Self {
+        assert!((0..callers.count).all(|caller| check(&callers.key(caller))));
+        Self::in_batches(callers, Callers::key, move |batch| assert!(batch.iter().all(&check)))
+    }
+
+    /// Only `run` is timed.
+    fn in_batches<T: 'static>(
+        callers: &Callers,
+        make: fn(&Callers, u32) -> T,
+        mut run: impl FnMut(&mut Vec<T>) + 'static,
+    ) -> Self {
         let mut callers = callers.clone();
-        assert!(callers.keys.iter().all(&check));
+        let mut batch = Vec::with_capacity(BATCH);
         Self(Box::new(move |calls| {
-            let start = Instant::now();
-            (0..calls).for_each(|_| assert!(check(black_box(callers.next_key()))));
-            start.elapsed()
+            let mut total = Duration::ZERO;
+            for _ in 0..calls / BATCH {
+                batch.clear();
+                for _ in 0..BATCH {
+                    let caller = callers.next();
+                    batch.push(make(&callers, caller));
+                }
+                let start = Instant::now();
+                run(&mut batch);
+                total += start.elapsed();
+            }
+            total
         }))
     }
 }

@@ -2,10 +2,13 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderName, header::AUTHORIZATION};
+use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use percent_encoding::percent_decode;
 
 use super::RequestHead;
+use crate::header_scan::{self, Lines};
+
+static AUTHORIZATION_NAME: HeaderName = AUTHORIZATION;
 
 /// Where a caller may put a credential.
 #[derive(Clone, Debug)]
@@ -31,21 +34,45 @@ impl Place {
         }
     }
 
-    /// An empty credential is none.
-    #[inline]
-    pub(super) fn read<'a>(&self, request: RequestHead<'a>) -> Found<'a> {
-        let lines = |name| {
-            request.headers().get_all(name).into_iter().map(|line| line.as_bytes().trim_ascii())
+    /// The credential of an ordinary request, which has it in one header line.
+    #[inline(always)]
+    pub(super) fn plain<'a>(&self, headers: &'a HeaderMap) -> Option<&'a [u8]> {
+        let name = self.header_name()?;
+        let Lines::One(line) = header_scan::lines(headers, name) else {
+            return None;
         };
+        Some(self.credential_in(line)).filter(|credential| !credential.is_empty())
+    }
+
+    /// An empty credential is none.
+    pub(super) fn read<'a>(&self, request: RequestHead<'a>) -> Found<'a> {
         let credential = match self {
-            Self::Header(name) => only(lines(name))?.map(Cow::Borrowed),
-            Self::Authorization { bearer_only } => {
-                let token = |line| token(line, *bearer_only);
-                only(lines(&AUTHORIZATION).map(token))?.map(Cow::Borrowed)
-            }
             Self::Query(name) => only(query_values(request.uri().query().unwrap_or(""), name))?,
+            _ => {
+                let lines =
+                    self.header_name().into_iter().flat_map(|name| request.headers().get_all(name));
+                only(lines.map(|line| self.credential_in(line)))?.map(Cow::Borrowed)
+            }
         };
         Ok(credential.filter(|credential| !credential.is_empty()))
+    }
+
+    #[inline]
+    fn header_name(&self) -> Option<&HeaderName> {
+        match self {
+            Self::Header(name) => Some(name),
+            Self::Authorization { .. } => Some(&AUTHORIZATION_NAME),
+            Self::Query(_) => None,
+        }
+    }
+
+    #[inline]
+    fn credential_in<'a>(&self, line: &'a HeaderValue) -> &'a [u8] {
+        let line = line.as_bytes().trim_ascii();
+        match *self {
+            Self::Authorization { bearer_only } => token(line, bearer_only),
+            _ => line,
+        }
     }
 }
 

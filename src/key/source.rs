@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::Arc};
 
+use http::HeaderMap;
+
 use super::{
     KeyValue, RequestHead,
     client_ip::Resolver,
@@ -51,18 +53,19 @@ pub(crate) enum NoKey<'a> {
 }
 
 impl Source {
-    #[inline]
-    pub(crate) fn read<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
-        // Apart from the rest, so that the commonest key is read without a call.
+    /// A short cut for the commonest key: the text that [`read`](Self::read) would find, if that
+    /// is simply a header's one line.
+    #[inline(always)]
+    pub(crate) fn plain_header<'a>(&self, headers: &'a HeaderMap) -> Option<&'a [u8]> {
         match &self.0 {
-            Kind::Credential(place) => credential_value(place.read(request)),
-            _ => self.read_any(request),
+            Kind::Credential(place) => place.plain(headers),
+            _ => None,
         }
     }
 
-    fn read_any<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
+    pub(crate) fn read<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
         match &self.0 {
-            Kind::Credential(_) => self.read(request),
+            Kind::Credential(place) => credential_value(place.read(request)),
             Kind::AnyCredential(places) => credential_value(credential::read_any(places, request)),
             Kind::Address(resolver) => match resolver.client(request) {
                 Some(client) => Ok(client.address.into()),
@@ -120,7 +123,6 @@ impl Source {
     }
 }
 
-#[inline]
 fn credential_value(found: Found<'_>) -> Result<KeyValue<'_>, NoKey<'_>> {
     match found {
         Ok(Some(credential)) => Ok(credential.into()),

@@ -63,7 +63,7 @@ impl<'a> KeyValue<'a> {
     }
 
     /// IPv6 addresses are first grouped by `ipv6_prefix`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn digest(&self, digester: &Digester, ipv6_prefix: u8) -> KeyDigest {
         match &self.0 {
             Value::Text(text) => digester.text(text),

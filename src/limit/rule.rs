@@ -94,7 +94,7 @@ impl Rule {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, state: &State, now: Tick, cost: u64) -> Fit {
         // Even a free request counts as one here: a limit of zero refuses everything.
         if cost.max(1) > self.capacity() {
@@ -107,7 +107,7 @@ impl Rule {
     }
 
     /// Charges `cost`, whether or not it fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(&self, state: &mut State, now: Tick, cost: u64) {
         with_kind!(self, state, |limit, usage| limit.commit(usage, now, cost));
     }
@@ -117,7 +117,7 @@ impl Rule {
         let units = delta.unsigned_abs();
         if delta < 0 {
             with_kind!(self, state, |limit, usage| limit.refund(usage, now, stamp, units));
-        } else {
+        } else if delta > 0 {
             self.commit(state, now, units);
         }
     }

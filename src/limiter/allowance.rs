@@ -2,7 +2,10 @@
 
 use std::{cmp::Reverse, fmt, sync::Arc, time::Duration};
 
-use crate::limit::{Rule, Standing};
+use crate::{
+    limit::{Rule, Standing},
+    reply::Snapshot,
+};
 
 /// Where a key stood under one limit when it was read.
 ///
@@ -17,6 +20,11 @@ pub struct Allowance {
 impl Allowance {
     pub(super) fn new(rule: &Arc<Rule>, standing: Standing) -> Self {
         Self { rule: Arc::clone(rule), standing }
+    }
+
+    pub(crate) fn tightest(snapshot: Snapshot<'_>) -> Self {
+        let limit = snapshot.tightest();
+        Self::new(&snapshot.rules[limit], snapshot.standings[limit])
     }
 
     /// The limit's name.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Limiter, Shared};
+use super::{LIMITERS, Limiter, Shared};
 use crate::{
     BuildError, Headers, Limit, ManualClock, Replies, Store, key::DEFAULT_IPV6_PREFIX, limit::Rule,
     reply::Voice, store::Placement,
@@ -83,8 +83,14 @@ impl<For> LimiterBuilder<For> {
             rules.push(Arc::new(rule));
         }
         let voice = Voice::new(namespace.name.clone(), self.headers, self.replies)?;
-        let shared = Shared { namespace, rules: rules.into(), voice, ipv6_prefix };
-        Ok((Limiter(Arc::new(shared)), self.layer))
+        let shared = LIMITERS.insert(|ticket| Shared {
+            namespace,
+            rules: rules.into(),
+            voice,
+            ipv6_prefix,
+            ticket,
+        });
+        Ok((Limiter(shared), self.layer))
     }
 }
 

@@ -13,11 +13,13 @@ pub use self::{
 };
 use crate::{
     ClientAddr, KeyDigest, KeyValue, Refusal, RequestId, Store, StoreError,
-    decision::{Decision, Report, Standings},
+    clock::Now,
+    decision::{Decision, Denial, Standings},
     limit::Rule,
-    reply::{Breach, Snapshot, Subject, Voice},
+    registry::{Registry, Ticket},
+    reply::{Breach, Subject, Voice},
     store::Namespace,
-    time::{Micros, Tick},
+    time::Tick,
 };
 
 /// Limits without a Layer: for jobs, WebSocket messages, support tools, and handlers whose auth
@@ -47,17 +49,15 @@ struct Shared {
     rules: Arc<[Arc<Rule>]>,
     voice: Arc<Voice>,
     ipv6_prefix: u8,
+    ticket: Ticket,
 }
 
-/// What an admitted request was charged, and where that left its key.
-#[derive(Debug)]
-pub(crate) struct Receipt {
-    key: KeyDigest,
-    stamp: Tick,
-    cost: u64,
-    unix: Micros,
-    /// Empty unless they were asked for.
-    standings: Standings,
+static LIMITERS: Registry<Shared> = Registry::new();
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        LIMITERS.remove(self.ticket);
+    }
 }
 
 impl Limiter {
@@ -69,7 +69,7 @@ impl Limiter {
     /// Charges `key` one unit under every limit, or refuses and charges nothing.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), Refusal> {
-        self.charge_directly(&key.into(), 1)
+        self.charge_directly(key.into(), 1)
     }
 
     /// Charges `key` `cost` units under every limit, or refuses and charges nothing.
@@ -79,7 +79,7 @@ impl Limiter {
         key: impl Into<KeyValue<'a>>,
         cost: u64,
     ) -> Result<(), Refusal> {
-        self.charge_directly(&key.into(), cost)
+        self.charge_directly(key.into(), cost)
     }
 
     /// Where `key` stands under each limit, in the order they were added. It spends nothing.
@@ -87,7 +87,7 @@ impl Limiter {
         &self,
         key: impl Into<KeyValue<'a>>,
     ) -> Result<Vec<Allowance>, StoreError> {
-        let standings = self.store().standings(self.digest(key), self.rules(), self.now());
+        let standings = self.store().standings(self.digest(key), self.rules(), self.now().tick);
         Ok(self
             .rules()
             .iter()
@@ -103,9 +103,9 @@ impl Limiter {
     }
 
     /// What stands for `key` in this limiter's log events.
-    #[inline]
+    #[inline(always)]
     pub fn digest<'a>(&self, key: impl Into<KeyValue<'a>>) -> KeyDigest {
-        self.digest_of(&key.into())
+        key.into().digest(self.store().digester(), self.0.ipv6_prefix)
     }
 
     /// The store that holds this limiter's state.
@@ -114,67 +114,51 @@ impl Limiter {
         &self.0.namespace.store
     }
 
-    #[inline]
-    fn charge_directly(&self, key: &KeyValue<'_>, cost: u64) -> Result<(), Refusal> {
-        let key = self.digest_of(key);
-        self.charge(key, cost, false, &Direct(key)).map(drop)
+    #[inline(always)]
+    fn charge_directly(&self, key: KeyValue<'_>, cost: u64) -> Result<(), Refusal> {
+        let now = self.now();
+        let key = self.digest(key);
+        match self.charge(key, now, cost, None) {
+            Ok(_) => Ok(()),
+            Err(denial) => Err(self.refuse(denial, now, &Direct(key))),
+        }
     }
 
-    #[inline]
-    pub(crate) fn digest_of(&self, key: &KeyValue<'_>) -> KeyDigest {
-        key.digest(self.store().digester(), self.0.ipv6_prefix)
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(
         &self,
         key: KeyDigest,
+        now: Now,
         cost: u64,
-        with_standings: bool,
-        subject: &impl Subject,
-    ) -> Result<Receipt, Refusal> {
-        let now = self.0.namespace.clock.now();
-        let mut standings = Standings::new();
-        let report = Report { standings: &mut standings, on_admission: with_standings };
-        match self.store().charge(key, self.rules(), now.tick, cost, report) {
-            Decision::Admitted { stamp } => {
-                Ok(Receipt { key, stamp, cost, unix: now.unix, standings })
-            }
-            Decision::Refused(shortfall) => {
-                let breach = Breach {
-                    rules: Arc::clone(&self.0.rules),
-                    standings,
-                    unix: now.unix,
-                    shortfall,
-                };
-                Err(self.voice().refuse_breach(breach, subject, now.tick))
-            }
-        }
+        standings: Option<&mut Standings>,
+    ) -> Decision {
+        self.store().charge(key, self.rules(), now.tick, cost, standings)
     }
 
-    pub(crate) fn refund(&self, receipt: &Receipt) {
-        let delta = 0_i64.saturating_sub_unsigned(receipt.cost);
-        self.store().settle(receipt.key, self.rules(), self.now(), receipt.stamp, delta);
+    #[cold]
+    pub(crate) fn refuse(&self, denial: Box<Denial>, now: Now, subject: &impl Subject) -> Refusal {
+        let breach = Breach { rules: Arc::clone(self.rules()), denial, unix: now.unix };
+        self.voice().refuse_breach(breach, subject, now.tick)
     }
 
-    /// Only for a receipt that was asked to have standings.
+    /// Gives back `units` of the charge made at `stamp`.
+    pub(crate) fn refund(&self, key: KeyDigest, stamp: Tick, units: u64) {
+        let delta = 0_i64.saturating_sub_unsigned(units);
+        self.store().settle(key, self.rules(), self.now().tick, stamp, delta);
+    }
+
+    /// What to [`find`](Self::find) this limiter by.
     #[inline]
-    pub(crate) fn snapshot<'a>(&'a self, receipt: &'a Receipt) -> Snapshot<'a> {
-        Snapshot {
-            rules: self.rules(),
-            standings: &receipt.standings,
-            unix: receipt.unix,
-            shortfall: None,
-        }
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.0.ticket
     }
 
-    pub(crate) fn tightest(&self, receipt: &Receipt) -> Allowance {
-        let limit = self.snapshot(receipt).tightest();
-        Allowance::new(&self.rules()[limit], receipt.standings[limit])
+    pub(crate) fn find(ticket: Ticket) -> Option<Self> {
+        LIMITERS.get(ticket).map(Self)
     }
 
     #[inline]
-    pub(crate) fn rules(&self) -> &[Arc<Rule>] {
+    pub(crate) fn rules(&self) -> &Arc<[Arc<Rule>]> {
         &self.0.rules
     }
 
@@ -183,8 +167,10 @@ impl Limiter {
         &self.0.voice
     }
 
-    pub(crate) fn now(&self) -> Tick {
-        self.0.namespace.clock.now().tick
+    /// Call this before making the digest: the processor then does the two at once.
+    #[inline]
+    pub(crate) fn now(&self) -> Now {
+        self.0.namespace.clock.now()
     }
 }
 

@@ -91,9 +91,11 @@ impl Attempt {
         let (head, body) = response.into_parts();
         let verdict = self.verdict_of(&head);
         self.record(verdict);
-        let guard =
-            matches!(verdict, Verdict::InTrailers).then(|| Box::new(self) as Box<dyn BodyGuard>);
-        Response::from_parts(head, ResponseBody::inner(body, guard))
+        let body = match verdict {
+            Verdict::InTrailers => ResponseBody::guarded(body, self),
+            _ => ResponseBody::inner(body),
+        };
+        Response::from_parts(head, body)
     }
 
     pub(super) fn on_error<E: 'static>(mut self, error: &E) {

@@ -34,7 +34,7 @@ pin_project! {
             attempt: Option<Attempt>,
         },
         Queued { parked: Option<Box<Parked<S, B>>> },
-        Refused { response: Response<Bytes> },
+        Refused { response: Box<Response<Bytes>> },
     }
 }
 
@@ -68,7 +68,9 @@ impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
     }
 
     pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
-        Self { stage: Stage::Refused { response: refusal.answer(RequestHead::of(request)) } }
+        Self {
+            stage: Stage::Refused { response: Box::new(refusal.answer(RequestHead::of(request))) },
+        }
     }
 }
 
@@ -109,9 +111,7 @@ where
                 StageProjection::Forwarded { future, attempt } => {
                     return Poll::Ready(match (ready!(future.poll(cx)), attempt.take()) {
                         (Ok(response), Some(attempt)) => Ok(attempt.on_response(response)),
-                        (Ok(response), None) => {
-                            Ok(response.map(|body| ResponseBody::inner(body, None)))
-                        }
+                        (Ok(response), None) => Ok(response.map(ResponseBody::inner)),
                         (Err(error), attempt) => {
                             if let Some(attempt) = attempt {
                                 attempt.on_error(&error);
@@ -129,7 +129,7 @@ where
                     self.set(waiting.leave(outcome));
                 }
                 StageProjection::Refused { response } => {
-                    return Poll::Ready(Ok(mem::take(response).map(ResponseBody::refusal)));
+                    return Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)));
                 }
             }
         }

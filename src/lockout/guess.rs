@@ -1,11 +1,12 @@
 //! Telling one guess at a credential from another.
 
-use http::{HeaderName, header::AUTHORIZATION};
+use http::{HeaderName, HeaderValue, header::AUTHORIZATION};
 
 use super::proofs::Claim;
 use crate::{
     KeyDigest, RequestHead,
     digest::Digester,
+    header_scan::{self, Lines},
     key::{NoKey, Source, matched_path, method_name},
 };
 
@@ -55,8 +56,13 @@ impl Credential {
 fn usual_guess(request: RequestHead<'_>, digester: &Digester) -> Guess {
     let mut fields = None;
     for (tag, name) in (0..).zip(&USUAL_HEADERS) {
-        for line in request.headers().get_all(name) {
-            fields.get_or_insert_with(|| digester.fields()).add(tag, line.as_bytes());
+        let mut add = |line: &HeaderValue| {
+            _ = fields.get_or_insert_with(|| digester.fields()).add(tag, line.as_bytes())
+        };
+        match header_scan::lines(request.headers(), name) {
+            Lines::None => {}
+            Lines::One(line) => add(line),
+            Lines::Several => request.headers().get_all(name).iter().for_each(add),
         }
     }
     fields.map_or(Guess::Nothing, |fields| Guess::Known(fields.finish()))

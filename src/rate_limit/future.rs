@@ -3,16 +3,15 @@
 use std::{
     fmt, mem,
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
 use http::Response;
 use pin_project_lite::pin_project;
 
-use super::Policy;
-use crate::{Refusal, ResponseBody, limiter::Receipt};
+use super::receipt::Receipt;
+use crate::ResponseBody;
 
 pin_project! {
     /// The future of [`RateLimitService`](super::RateLimitService).
@@ -28,20 +27,21 @@ pin_project! {
         Forwarded {
             #[pin]
             future: F,
-            charged: Option<(Arc<Policy>, Receipt)>,
+            receipt: Option<Receipt>,
         },
-        Refused { response: Response<Bytes> },
+        // Boxed, since every admitted request would pay to move a larger future.
+        Refused { response: Box<Response<Bytes>> },
     }
 }
 
 impl<F> RateLimitFuture<F> {
     #[inline]
-    pub(super) fn forwarded(future: F, charged: Option<(Arc<Policy>, Receipt)>) -> Self {
-        Self { stage: Stage::Forwarded { future, charged } }
+    pub(super) fn forwarded(future: F, receipt: Option<Receipt>) -> Self {
+        Self { stage: Stage::Forwarded { future, receipt } }
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
-        Self { stage: Stage::Refused { response } }
+        Self { stage: Stage::Refused { response: Box::new(response) } }
     }
 }
 
@@ -53,20 +53,17 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let response = match self.project().stage.project() {
-            StageProjection::Forwarded { future, charged } => {
-                let mut response = ready!(future.poll(cx))?;
-                if let Some((policy, receipt)) = charged {
-                    match response.extensions().get().map(Refusal::is_from_layer) {
-                        None => policy.report(receipt, response.headers_mut()),
-                        Some(by_layer) => policy.concede(receipt, by_layer, response.headers_mut()),
-                    }
-                }
-                response.map(|body| ResponseBody::inner(body, None))
+        match self.project().stage.project() {
+            StageProjection::Forwarded { future, receipt } => {
+                future.poll(cx).map_ok(|response| match receipt {
+                    Some(receipt) if !receipt.ignores(&response) => receipt.amend(response),
+                    _ => response.map(ResponseBody::inner),
+                })
             }
-            StageProjection::Refused { response } => mem::take(response).map(ResponseBody::refusal),
-        };
-        Poll::Ready(Ok(response))
+            StageProjection::Refused { response } => {
+                Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)))
+            }
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod builder;
 mod future;
 mod policy;
+mod receipt;
 mod service;
 
 use std::sync::Arc;

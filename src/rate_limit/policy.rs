@@ -1,12 +1,15 @@
-//! What a Layer does with a request, and then with its response.
+//! What a Layer does with a request on its way in.
 
-use http::{Extensions, HeaderMap};
+use http::{Extensions, Request};
 
+use super::receipt::Receipt;
 use crate::{
     Allowance, Cause, ClientAddr, KeyDigest, KeyValue, Limiter, Refusal, RequestHead, RequestId,
+    clock::Now,
+    decision::{Denial, Standings},
     key::{Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
-    limiter::Receipt,
-    reply::Subject,
+    reply::{Prepared, Snapshot, Subject},
+    time::Tick,
 };
 
 #[derive(Debug)]
@@ -21,71 +24,100 @@ pub(super) struct Policy {
 
 impl Policy {
     /// Charges the request. An exempt one has no receipt.
-    #[inline]
-    pub(super) fn admit(&self, request: RequestHead<'_>) -> Result<Option<Receipt>, Refusal> {
-        if self.exemptions.covers_request(request) {
+    #[inline(always)]
+    pub(super) fn admit<B>(&self, request: &mut Request<B>) -> Result<Option<Receipt>, Refusal> {
+        if !self.exemptions.is_empty() && self.is_exempt(RequestHead::of(request))? {
             return Ok(None);
         }
-        if self.exemptions.has_addresses() {
-            match self.resolver.as_ref().and_then(|resolver| resolver.client(request)) {
-                Some(client) if self.exemptions.covers_client(&client) => return Ok(None),
-                Some(_) => {}
-                None => return Err(self.refuse_miswired(NO_PEER_FIX, request)),
+        let now = self.limiter.now();
+        let key = match self.key.plain_header(request.headers()) {
+            Some(text) => self.limiter.store().digester().text(text),
+            None => self.digest(RequestHead::of(request))?,
+        };
+
+        let charged =
+            if self.exposes_allowance || self.limiter.voice().headers.are_sent_on_admission() {
+                self.charge_and_report(key, now, request.extensions_mut())
+            } else {
+                self.limiter.charge(key, now, 1, None).map(|stamp| (stamp, None))
+            };
+        match charged {
+            Ok((stamp, headers)) => {
+                let refundable = self.refunds.into();
+                Ok(Some(Receipt {
+                    limiter: self.limiter.ticket(),
+                    key,
+                    stamp,
+                    refundable,
+                    headers,
+                }))
+            }
+            Err(denial) => {
+                let caller =
+                    Caller { policy: self, request: RequestHead::of(request), key: Some(key) };
+                Err(self.limiter.refuse(denial, now, &caller))
             }
         }
-        let key = match self.key.read(request) {
-            Ok(value) => self.limiter.digest_of(&value),
-            Err(NoKey::Absent) => self.limiter.digest(KeyValue::shared()),
-            Err(NoKey::Miswired { fix }) => return Err(self.refuse_miswired(fix, request)),
-            Err(NoKey::Conflict) => return Err(self.refuse_conflict(request)),
+    }
+
+    fn charge_and_report(
+        &self,
+        key: KeyDigest,
+        now: Now,
+        extensions: &mut Extensions,
+    ) -> Result<(Tick, Option<Prepared>), Box<Denial>> {
+        let mut standings = Standings::new();
+        let stamp = self.limiter.charge(key, now, 1, Some(&mut standings))?;
+        let snapshot = Snapshot {
+            rules: self.limiter.rules(),
+            standings: &standings,
+            unix: now.unix,
+            shortfall: None,
         };
-        let with_standings =
-            self.exposes_allowance || self.limiter.voice().headers.are_sent_on_admission();
-        let caller = Caller { policy: self, request, key: Some(key) };
-        self.limiter.charge(key, 1, with_standings, &caller).map(Some)
-    }
-
-    /// Shows handlers the allowance, unless an outer Layer has shown a tighter one.
-    pub(super) fn expose(&self, receipt: &Receipt, extensions: &mut Extensions) {
-        let allowance = self.limiter.tightest(receipt);
-        if extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer)) {
-            extensions.insert(allowance);
+        if self.exposes_allowance {
+            expose(Allowance::tightest(snapshot), extensions);
         }
-    }
-
-    /// Reports the key's standing on an admitted request's response.
-    #[inline]
-    pub(super) fn report(&self, receipt: &Receipt, headers: &mut HeaderMap) {
         let style = self.limiter.voice().headers;
-        if style.are_sent_on_admission() {
-            style.write(headers, self.limiter.snapshot(receipt));
-        }
+        Ok((stamp, style.are_sent_on_admission().then(|| style.prepare(snapshot)).flatten()))
     }
 
-    /// Deals with an admitted request that something further in has refused.
-    #[cold]
-    pub(super) fn concede(&self, receipt: &Receipt, by_layer: bool, headers: &mut HeaderMap) {
-        if by_layer && self.refunds {
-            self.limiter.refund(receipt);
+    fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, Refusal> {
+        if self.exemptions.covers_request(request) {
+            return Ok(true);
         }
-        self.limiter.voice().headers.write_around_refusal(headers, self.limiter.rules());
+        let Some(resolver) = self.resolver.as_ref().filter(|_| self.exemptions.has_addresses())
+        else {
+            return Ok(false);
+        };
+        let client =
+            resolver.client(request).ok_or_else(|| self.refuse_miswired(NO_PEER_FIX, request))?;
+        Ok(self.exemptions.covers_client(&client))
+    }
+
+    fn digest(&self, request: RequestHead<'_>) -> Result<KeyDigest, Refusal> {
+        match self.key.read(request) {
+            Ok(value) => Ok(self.limiter.digest(value)),
+            Err(NoKey::Absent) => Ok(self.limiter.digest(KeyValue::shared())),
+            Err(NoKey::Miswired { fix }) => Err(self.refuse_miswired(fix, request)),
+            Err(NoKey::Conflict) => {
+                let caller = Caller { policy: self, request, key: None };
+                let now = self.limiter.now().tick;
+                Err(self.limiter.voice().refuse(Cause::ConflictingCredentials, None, &caller, now))
+            }
+        }
     }
 
     #[cold]
     fn refuse_miswired(&self, fix: &str, request: RequestHead<'_>) -> Refusal {
         let caller = Caller { policy: self, request, key: None };
-        self.limiter.voice().refuse_miswired(fix, &caller, self.limiter.now())
+        self.limiter.voice().refuse_miswired(fix, &caller, self.limiter.now().tick)
     }
+}
 
-    #[cold]
-    fn refuse_conflict(&self, request: RequestHead<'_>) -> Refusal {
-        let caller = Caller { policy: self, request, key: None };
-        self.limiter.voice().refuse(
-            Cause::ConflictingCredentials,
-            None,
-            &caller,
-            self.limiter.now(),
-        )
+/// Shows handlers `allowance`, unless an outer Layer has shown a tighter one.
+fn expose(allowance: Allowance, extensions: &mut Extensions) {
+    if extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer)) {
+        extensions.insert(allowance);
     }
 }
 

@@ -39,15 +39,8 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        match self.policy.admit(RequestHead::of(&request)) {
-            Ok(None) => RateLimitFuture::forwarded(self.inner.call(request), None),
-            Ok(Some(receipt)) => {
-                if self.policy.exposes_allowance {
-                    self.policy.expose(&receipt, request.extensions_mut());
-                }
-                let charged = Some((Arc::clone(&self.policy), receipt));
-                RateLimitFuture::forwarded(self.inner.call(request), charged)
-            }
+        match self.policy.admit(&mut request) {
+            Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), receipt),
             Err(refusal) => {
                 readiness::release(&mut self.inner);
                 RateLimitFuture::refused(refusal.answer(RequestHead::of(&request)))

@@ -20,30 +20,29 @@ pin_project! {
     /// The inner service's body, or the body of a refusal.
     pub struct ResponseBody<B> {
         #[pin]
-        kind: Kind<B>,
+        inner: Option<B>,
+        // One thin pointer, since every response is moved several times at this size.
+        extra: Option<Box<Extra>>,
     }
 }
 
-pin_project! {
-    #[project = KindProjection]
-    enum Kind<B> {
-        Inner {
-            #[pin]
-            body: B,
-            guard: Option<Box<dyn BodyGuard>>,
-        },
-        Refusal { unsent: Bytes },
-    }
+enum Extra {
+    Guard(Box<dyn BodyGuard>),
+    Refusal(Bytes),
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn inner(body: B, guard: Option<Box<dyn BodyGuard>>) -> Self {
-        Self { kind: Kind::Inner { body, guard } }
+    pub(crate) fn inner(body: B) -> Self {
+        Self { inner: Some(body), extra: None }
+    }
+
+    pub(crate) fn guarded(body: B, guard: impl BodyGuard + 'static) -> Self {
+        Self { inner: Some(body), extra: Some(Box::new(Extra::Guard(Box::new(guard)))) }
     }
 
     pub(crate) fn refusal(bytes: Bytes) -> Self {
-        Self { kind: Kind::Refusal { unsent: bytes } }
+        Self { inner: None, extra: (!bytes.is_empty()).then(|| Box::new(Extra::Refusal(bytes))) }
     }
 }
 
@@ -63,41 +62,37 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        match self.project().kind.project() {
-            KindProjection::Inner { body, guard } => {
-                let frame = ready!(body.poll_frame(cx));
-                match &frame {
-                    Some(Ok(frame)) => {
-                        if let Some(trailers) = frame.trailers_ref()
-                            && let Some(mut guard) = guard.take()
-                        {
-                            guard.on_trailers(trailers);
-                        }
-                    }
-                    None | Some(Err(_)) => *guard = None,
-                }
-                Poll::Ready(frame)
+        let this = self.project();
+        let Some(body) = this.inner.as_pin_mut() else {
+            return Poll::Ready(match this.extra.take().map(|extra| *extra) {
+                Some(Extra::Refusal(bytes)) => Some(Ok(Frame::data(bytes))),
+                _ => None,
+            });
+        };
+        let frame = ready!(body.poll_frame(cx));
+        if let Some(Extra::Guard(guard)) = this.extra.as_deref_mut() {
+            let last = frame.as_ref().and_then(|frame| frame.as_ref().ok());
+            if let Some(trailers) = last.and_then(Frame::trailers_ref) {
+                guard.on_trailers(trailers);
             }
-            KindProjection::Refusal { unsent } if unsent.is_empty() => Poll::Ready(None),
-            KindProjection::Refusal { unsent } => {
-                Poll::Ready(Some(Ok(Frame::data(std::mem::take(unsent)))))
+            if !last.is_some_and(Frame::is_data) {
+                *this.extra = None;
             }
         }
+        Poll::Ready(frame)
     }
 
     #[inline]
     fn is_end_stream(&self) -> bool {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
-            Kind::Refusal { unsent } => unsent.is_empty(),
-        }
+        self.inner.as_ref().map_or(self.extra.is_none(), B::is_end_stream)
     }
 
     #[inline]
     fn size_hint(&self) -> SizeHint {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.size_hint(),
-            Kind::Refusal { unsent } => SizeHint::with_exact(unsent.len() as u64),
+        match (&self.inner, self.extra.as_deref()) {
+            (Some(body), _) => body.size_hint(),
+            (None, Some(Extra::Refusal(bytes))) => SizeHint::with_exact(bytes.len() as u64),
+            (None, _) => SizeHint::with_exact(0),
         }
     }
 }

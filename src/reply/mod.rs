@@ -11,7 +11,7 @@ mod voice;
 pub(crate) use self::{
     body::BodyGuard,
     grpc::{GrpcCode, is_grpc},
-    headers::Snapshot,
+    headers::{Prepared, Snapshot},
     refusal::Breach,
     voice::{Subject, Voice},
 };

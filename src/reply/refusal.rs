@@ -11,7 +11,7 @@ use http::{
 use super::{Cause, Snapshot, Voice, grpc};
 use crate::{
     RequestHead, RequestId,
-    decision::{Shortfall, Standings},
+    decision::Denial,
     limit::Rule,
     time::{Micros, whole_seconds},
 };
@@ -41,9 +41,8 @@ struct Details {
 #[derive(Clone)]
 pub(crate) struct Breach {
     pub(crate) rules: Arc<[Arc<Rule>]>,
-    pub(crate) standings: Standings,
+    pub(crate) denial: Box<Denial>,
     pub(crate) unix: Micros,
-    pub(crate) shortfall: Shortfall,
 }
 
 impl Refusal {
@@ -74,7 +73,10 @@ impl Refusal {
 
     /// The name of the limit that refused, if one did.
     pub fn limit(&self) -> Option<&str> {
-        self.0.breach.as_ref().map(|breach| breach.rules[breach.shortfall.limit].name.as_str())
+        self.0
+            .breach
+            .as_ref()
+            .map(|breach| breach.rules[breach.denial.shortfall.limit].name.as_str())
     }
 
     /// The request's id, if a [`RequestIdLayer`](crate::RequestIdLayer) gave it one.
@@ -134,9 +136,12 @@ impl Refusal {
     /// The headers that both protocols have.
     fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        if let Some(Breach { rules, standings, unix, shortfall }) = &self.0.breach {
+        if let Some(Breach { rules, denial, unix }) = &self.0.breach {
+            let Denial { shortfall, standings } = &**denial;
             let snapshot = Snapshot { rules, standings, unix: *unix, shortfall: Some(*shortfall) };
-            self.0.voice.headers.write(&mut headers, snapshot);
+            if let Some(prepared) = self.0.voice.headers.prepare(snapshot) {
+                prepared.write(&mut headers);
+            }
         }
         if let Some(seconds) = self.retry_after_seconds() {
             headers.insert(RETRY_AFTER, HeaderValue::from(seconds));

@@ -75,7 +75,7 @@ impl Voice {
         subject: &impl Subject,
         now: Tick,
     ) -> Refusal {
-        let wait = breach.shortfall.wait;
+        let wait = breach.denial.shortfall.wait;
         let cause = if wait.is_some() { Cause::RateLimit } else { Cause::CostExceedsLimit };
         let refusal =
             Refusal::new(Arc::clone(self), cause, wait, Some(breach), subject.request_id());

@@ -13,7 +13,7 @@ pub use self::memory::{MemoryStore, StoreStats};
 use crate::{
     BuildError, ClientAddr, KeyDigest, ManualClock,
     clock::Clock,
-    decision::{Decision, Report, Standings},
+    decision::{Decision, Standings},
     digest::Digester,
     error::checked_name,
     limit::{Access, FailureRule, Failures, Rule},
@@ -122,7 +122,7 @@ impl Store {
         &self.0.digester
     }
 
-    /// Charges `cost` to all of `rules` or to none.
+    /// Charges `cost` to all of `rules` or to none. An admission fills `standings`, if given.
     #[inline]
     pub(crate) fn charge(
         &self,
@@ -130,9 +130,9 @@ impl Store {
         rules: &[Arc<Rule>],
         now: Tick,
         cost: u64,
-        report: Report<'_>,
+        standings: Option<&mut Standings>,
     ) -> Decision {
-        self.memory().charge(key, rules, now, cost, report)
+        self.memory().charge(key, rules, now, cost, standings)
     }
 
     /// Corrects the charge made at `stamp` by `delta` units.

@@ -9,6 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::Snapshot;
 use crate::{
+    decision::{Shortfall, Standings},
     limit::{MAX_COUNT, Rule},
     time::{micros, whole_seconds},
 };
@@ -19,7 +20,25 @@ pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy"
 /// Enough for a list member with a default name and ordinary numbers.
 const MEMBER_LEN: usize = 56;
 
-pub(super) fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
+/// A [`Snapshot`] that can be kept. The text depends on what inner Layers turn out to write.
+pub(super) struct Fields {
+    rules: Arc<[Arc<Rule>]>,
+    standings: Standings,
+    shortfall: Option<Shortfall>,
+}
+
+impl Fields {
+    pub(super) fn new(Snapshot { rules, standings, shortfall, .. }: Snapshot<'_>) -> Self {
+        Self { rules: Arc::clone(rules), standings: standings.into(), shortfall }
+    }
+
+    pub(super) fn write(&self, headers: &mut HeaderMap) {
+        let Self { rules, standings, shortfall } = self;
+        write(headers, Snapshot { rules, standings, unix: 0, shortfall: *shortfall });
+    }
+}
+
+fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
     let names = write_policies(headers, snapshot.rules);
     let tightest = snapshot.tightest();
     let mut list = String::with_capacity(names.len() * MEMBER_LEN);

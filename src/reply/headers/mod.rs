@@ -67,8 +67,8 @@ impl Headers {
     /// browser's scripts to read them.
     pub fn names(self) -> Vec<HeaderName> {
         let style: &[HeaderName] = match self.style {
-            Style::Joined => &trio::JOINED.names(),
-            Style::Hyphenated => &trio::HYPHENATED.names(),
+            Style::Joined => &trio::JOINED.0,
+            Style::Hyphenated => &trio::HYPHENATED.0,
             Style::Ietf => &[ietf::RATE_LIMIT, ietf::POLICY],
             Style::None => &[],
         };
@@ -80,16 +80,14 @@ impl Headers {
         self.style != Style::None && !self.refusals_only
     }
 
-    /// Adds this Layer's standing to whatever inner Layers have reported.
     #[inline]
-    pub(crate) fn write(self, headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
-        let trio: &Trio = match self.style {
-            Style::Joined => &trio::JOINED,
-            Style::Hyphenated => &trio::HYPHENATED,
-            Style::Ietf => return ietf::write(headers, snapshot),
-            Style::None => return,
-        };
-        trio.write(headers, snapshot);
+    pub(crate) fn prepare(self, snapshot: Snapshot<'_>) -> Option<Prepared> {
+        Some(Prepared(Box::new(match self.style {
+            Style::Joined => Report::Trio(Trio::new(&trio::JOINED, snapshot)),
+            Style::Hyphenated => Report::Trio(Trio::new(&trio::HYPHENATED, snapshot)),
+            Style::Ietf => Report::Ietf(ietf::Fields::new(snapshot)),
+            Style::None => return None,
+        })))
     }
 
     /// On an inner refusal the limit that refused is the one to report, but policies all still hold.
@@ -100,10 +98,28 @@ impl Headers {
     }
 }
 
+/// A Layer's headers, waiting for the response that they go on.
+pub(crate) struct Prepared(Box<Report>);
+
+enum Report {
+    Trio(Trio),
+    Ietf(ietf::Fields),
+}
+
+impl Prepared {
+    /// Adds this Layer's standing to whatever inner Layers have reported.
+    pub(crate) fn write(&self, headers: &mut HeaderMap) {
+        match &*self.0 {
+            Report::Trio(trio) => trio.write(headers),
+            Report::Ietf(fields) => fields.write(headers),
+        }
+    }
+}
+
 /// How a key stood under a Layer's limits at one moment.
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot<'a> {
-    pub(crate) rules: &'a [Arc<Rule>],
+    pub(crate) rules: &'a Arc<[Arc<Rule>]>,
     pub(crate) standings: &'a [Standing],
     pub(crate) unix: Micros,
     pub(crate) shortfall: Option<Shortfall>,

@@ -1,55 +1,71 @@
 //! The customary limit, remaining and reset headers.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, num::NonZeroU64};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName};
 
 use super::Snapshot;
-use crate::time::whole_seconds;
-
-pub(super) static JOINED: Trio = Trio {
-    limit: HeaderName::from_static("x-ratelimit-limit"),
-    remaining: HeaderName::from_static("x-ratelimit-remaining"),
-    reset: HeaderName::from_static("x-ratelimit-reset"),
+use crate::{
+    header_scan::{self, Lines},
+    time::whole_seconds,
 };
 
-pub(super) static HYPHENATED: Trio = Trio {
-    limit: HeaderName::from_static("x-rate-limit-limit"),
-    remaining: HeaderName::from_static("x-rate-limit-remaining"),
-    reset: HeaderName::from_static("x-rate-limit-reset"),
-};
+/// Of the limit, remaining and reset headers, in that order.
+pub(super) struct Names(pub(super) [HeaderName; 3]);
+
+pub(super) static JOINED: Names = Names([
+    HeaderName::from_static("x-ratelimit-limit"),
+    HeaderName::from_static("x-ratelimit-remaining"),
+    HeaderName::from_static("x-ratelimit-reset"),
+]);
+
+pub(super) static HYPHENATED: Names = Names([
+    HeaderName::from_static("x-rate-limit-limit"),
+    HeaderName::from_static("x-rate-limit-remaining"),
+    HeaderName::from_static("x-rate-limit-reset"),
+]);
 
 pub(super) struct Trio {
-    limit: HeaderName,
-    remaining: HeaderName,
-    reset: HeaderName,
+    names: &'static Names,
+    limit: u64,
+    remaining: u64,
+    reset: Option<NonZeroU64>,
 }
 
 impl Trio {
-    pub(super) fn names(&self) -> [HeaderName; 3] {
-        [self.limit.clone(), self.remaining.clone(), self.reset.clone()]
+    #[inline]
+    pub(super) fn new(names: &'static Names, snapshot: Snapshot<'_>) -> Self {
+        let tightest = snapshot.tightest();
+        let reset = snapshot.resets_in(tightest).map(|wait| whole_seconds(snapshot.unix + wait));
+        Self {
+            names,
+            limit: snapshot.rules[tightest].capacity(),
+            remaining: snapshot.remaining(tightest),
+            reset: reset.and_then(NonZeroU64::new),
+        }
     }
 
-    pub(super) fn write(&self, headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
-        let limit = snapshot.tightest();
-        let remaining = snapshot.remaining(limit);
-        let reset = snapshot.resets_in(limit).map(|wait| whole_seconds(snapshot.unix + wait));
-
+    pub(super) fn write(&self, headers: &mut HeaderMap) {
+        let Names([limit, remaining, reset]) = self.names;
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
-        let number = |name| headers.get(name).and_then(parse);
-        if let Some(inner) = number(&self.remaining)
-            && (inner, Reverse(number(&self.reset))) <= (remaining, Reverse(reset))
-        {
-            return;
+        if let Some(inner) = number(headers, remaining) {
+            let inner_reset = number(headers, reset).and_then(NonZeroU64::new);
+            if (inner, Reverse(inner_reset)) <= (self.remaining, Reverse(self.reset)) {
+                return;
+            }
         }
-        headers.insert(self.limit.clone(), snapshot.rules[limit].capacity().into());
-        headers.insert(self.remaining.clone(), remaining.into());
-        if let Some(reset) = reset {
-            headers.insert(self.reset.clone(), reset.into());
+        headers.insert(limit, self.limit.into());
+        headers.insert(remaining, self.remaining.into());
+        if let Some(seconds) = self.reset {
+            headers.insert(reset, seconds.get().into());
         }
     }
 }
 
-fn parse(value: &HeaderValue) -> Option<u64> {
-    value.to_str().ok()?.parse().ok()
+#[inline]
+fn number(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
+    let Lines::One(line) = header_scan::lines(headers, name) else {
+        return None;
+    };
+    line.to_str().ok()?.parse().ok()
 }

@@ -11,8 +11,11 @@ use std::sync::{
     atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
+use spin::{
+    mutex::{SpinMutex, SpinMutexGuard},
+    relax::Yield,
+};
 
 pub use self::budget::{MemoryStore, StoreStats};
 use self::{
@@ -22,7 +25,7 @@ use self::{
 };
 use crate::{
     BuildError, ClientAddr, KeyDigest,
-    decision::{Decision, Report, Shortfall, Standings},
+    decision::{Decision, Denial, Shortfall, Standings},
     limit::{Access, FailureRule, Failures, Fit, Rule},
     time::{Micros, SECOND, Tick},
 };
@@ -42,9 +45,12 @@ pub(super) struct Memory {
 }
 
 /// Aligned so that two cores in different shards never share a cache line.
+///
+/// The lock is held for nanoseconds, so a waiter yields instead of sleeping. With no sleeper to
+/// wake, unlocking is a plain store, which halves the lock's cost.
 #[derive(Default)]
 #[repr(align(64))]
-struct Shard(Mutex<Table>);
+struct Shard(SpinMutex<Table, Yield>);
 
 impl Memory {
     pub(super) fn new(settings: MemoryStore) -> Self {
@@ -66,59 +72,78 @@ impl Memory {
         self.budget.stats()
     }
 
-    #[inline]
     pub(super) fn charge(
         &self,
         key: KeyDigest,
         rules: &[Arc<Rule>],
         now: Tick,
         cost: u64,
-        report: Report<'_>,
+        standings: Option<&mut Standings>,
     ) -> Decision {
         self.sweep_if_due(now);
+        // Told the number of limits, the compiler unrolls the loops over them.
+        match rules.len() {
+            1 => self.charge_rows(key, rules, &mut [None; 1], now, cost, standings),
+            2 => self.charge_rows(key, rules, &mut [None; 2], now, cost, standings),
+            len => {
+                let mut rows = SmallVec::<[_; 8]>::from_elem(None, len);
+                self.charge_rows(key, rules, &mut rows, now, cost, standings)
+            }
+        }
+    }
+
+    /// `rows` is room to note where each limit's state is.
+    #[inline(always)]
+    fn charge_rows(
+        &self,
+        key: KeyDigest,
+        rules: &[Arc<Rule>],
+        rows: &mut [Option<usize>],
+        now: Tick,
+        cost: u64,
+        standings: Option<&mut Standings>,
+    ) -> Decision {
         let mut table = self.lock(key);
 
-        let mut rows = SmallVec::<[Option<usize>; 4]>::new();
         let mut stamp = now;
-        for rule in rules {
-            let row = table.find(key.within(rule.scope));
-            stamp = stamp.max(table.state(row, rule).latest());
-            rows.push(row);
+        for (rule, row) in rules.iter().zip(&mut *rows) {
+            *row = table.find(key.within(rule.scope));
+            stamp = stamp.max(table.state(*row, rule).latest());
         }
 
         let mut worst = (Fit::Now, 0);
-        for (limit, (rule, &row)) in rules.iter().zip(&rows).enumerate() {
+        for (limit, (rule, &row)) in rules.iter().zip(&*rows).enumerate() {
             let fit = rule.check(table.state(row, rule), stamp, cost);
             if fit > worst.0 {
                 worst = (fit, limit);
             }
         }
-        let decision = match worst {
-            (Fit::Now, _) => Decision::Admitted { stamp },
-            (Fit::After(wait), limit) => Decision::Refused(Shortfall { limit, wait: Some(wait) }),
-            (Fit::Never, limit) => Decision::Refused(Shortfall { limit, wait: None }),
-        };
+        if worst.0 != Fit::Now {
+            let wait = if let Fit::After(wait) = worst.0 { Some(wait) } else { None };
+            let mut standings = Standings::new();
+            table.report(rules, rows, stamp, &mut standings);
+            drop(table);
+            return Err(Box::new(Denial {
+                shortfall: Shortfall { limit: worst.1, wait },
+                standings,
+            }));
+        }
 
         let mut grew = false;
-        if let Decision::Admitted { .. } = decision {
-            for (rule, row) in rules.iter().zip(&mut rows) {
-                grew |= row.is_none();
-                let row = *row.get_or_insert_with(|| {
-                    table.insert(key.within(rule.scope), Content::usage(rule), &self.budget)
-                });
-                grew |=
-                    table.update(row, rule, &self.budget, |state| rule.commit(state, stamp, cost));
-            }
+        for (rule, row) in rules.iter().zip(&mut *rows) {
+            grew |= row.is_none();
+            let row = *row.get_or_insert_with(|| {
+                table.insert(key.within(rule.scope), Content::usage(rule), &self.budget)
+            });
+            grew |= table.update(row, rule, &self.budget, |state| rule.commit(state, stamp, cost));
         }
-        if report.on_admission || matches!(decision, Decision::Refused(_)) {
-            for (rule, &row) in rules.iter().zip(&rows) {
-                report.standings.push(rule.standing(table.state(row, rule), stamp));
-            }
+        if let Some(standings) = standings {
+            table.report(rules, rows, stamp, standings);
         }
         if grew {
             table.keep_within(&self.budget, now);
         }
-        decision
+        Ok(stamp)
     }
 
     pub(super) fn settle(
@@ -197,7 +222,7 @@ impl Memory {
     }
 
     #[inline]
-    fn lock(&self, key: KeyDigest) -> MutexGuard<'_, Table> {
+    fn lock(&self, key: KeyDigest) -> SpinMutexGuard<'_, Table, Yield> {
         // Tables index by the low word, so the two choices are independent.
         self.shards[key.high as usize & (self.shards.len() - 1)].0.lock()
     }

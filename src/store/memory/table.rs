@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     KeyDigest,
+    decision::Standings,
     limit::{Failures, Rule, State},
     time::Tick,
 };
@@ -30,17 +31,30 @@ pub(super) struct Table {
 }
 
 impl Table {
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, id: KeyDigest) -> Option<usize> {
         let row = self.rows.find(id.low, |&row| self.entries[row as usize].id == id)?;
         Some(*row as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn state(&self, row: Option<usize>, rule: &Rule) -> &State {
         match row.map(|row| &self.entries[row].content) {
             Some(Content::Usage { state, .. }) => state,
             _ => rule.unused(),
+        }
+    }
+
+    /// Adds to `standings` that of each rule, whose state is in the matching row.
+    pub(super) fn report(
+        &self,
+        rules: &[Arc<Rule>],
+        rows: &[Option<usize>],
+        now: Tick,
+        standings: &mut Standings,
+    ) {
+        for (rule, &row) in rules.iter().zip(rows) {
+            standings.push(rule.standing(self.state(row, rule), now));
         }
     }
 
@@ -69,7 +83,7 @@ impl Table {
     }
 
     /// Changes the state in `row`, and says whether it grew.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update(
         &mut self,
         row: usize,
@@ -109,11 +123,6 @@ impl Table {
 
     /// Makes up for growth. Shards are alike, so each pays for its own and locks no other.
     pub(super) fn keep_within(&mut self, budget: &Budget, now: Tick) {
-        // Reuse the room of expired keys before asking for more.
-        if self.rows.len() == self.rows.capacity() {
-            self.sweep(budget, now);
-            self.rows.reserve(1, |&row| self.entries[row as usize].id.low);
-        }
         while budget.is_exceeded() && self.evict(budget, now) {}
     }
 
@@ -167,7 +176,6 @@ impl Table {
         if self.entries.capacity() > len + 2 * spare_room(len) {
             self.entries.shrink_to(len + spare_room(len));
         }
-        // Room to spare puts the next sweep far enough off to pay for this one.
         self.rows = HashTable::with_capacity(len + spare_room(len));
         (0..len).for_each(|row| self.index(row));
     }
