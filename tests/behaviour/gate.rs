@@ -1,0 +1,259 @@
+//! Guessing in parallel gains nothing, and honest parallel callers lose nothing.
+//!
+//! Auth's delay is on Tokio's paused clock, and the lockout's deadlines are on a manual one.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tower::{Layer, ServiceBuilder};
+use tower_quota::{AuthenticatedLayer, Key, LockoutBuilder, ManualClock, service::LockoutService};
+
+use crate::support::{slow_auth::*, *};
+
+const AUTH_TIME: Duration = Duration::from_millis(50);
+
+fn ten_failures() -> LockoutBuilder {
+    lockout(&ManualClock::new(), 10)
+}
+
+fn guarded(builder: LockoutBuilder, delay: Duration) -> (LockoutService<Slow>, Api) {
+    let auth = Api::default();
+    (builder.build().unwrap().layer(slow(&auth, delay)), auth)
+}
+
+fn keys(prefix: &'static str, count: usize) -> impl Iterator<Item = Req> {
+    (0..count).map(move |n| keyed(format!("{prefix}-{n}")))
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_a_thousand_parallel_guesses_only_the_threshold_reach_auth() {
+    let (api, auth) = guarded(ten_failures(), AUTH_TIME);
+    let replies = all(&api, keys("wrong", 1_000)).await;
+    assert_eq!((auth.calls(), count(&replies, 401), count(&replies, 429)), (10, 10, 990));
+    assert_eq!(replies[999].retry_after(), Some(300));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn threads_cannot_slip_a_guess_between_a_verdict_and_the_next_turn() {
+    for _ in 0..20 {
+        let auth = Api::default();
+        let api = ten_failures().build().unwrap().layer(auth.clone());
+        all(&api, keys("wrong", 200)).await;
+        assert_eq!(auth.calls(), 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn earlier_failures_narrow_the_gate_and_successes_never_widen_it() {
+    let (api, auth) = guarded(ten_failures(), AUTH_TIME);
+    all(&api, keys("wrong", 7)).await;
+    all(&api, keys("valid", 100)).await;
+    all(&api, keys("wrong-again", 100)).await;
+    assert_eq!(auth.calls(), 7 + 100 + 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn junk_is_not_proven_by_a_public_route() {
+    let (api, auth) = guarded(ten_failures(), AUTH_TIME);
+    let replies = all(&api, keys("wrong", 1_000).map(|request| request.to("GET /public"))).await;
+    assert_eq!(count(&replies, 200), 1_000);
+    all(&api, keys("wrong", 1_000)).await;
+    assert_eq!(auth.calls(), 1_000 + 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn junk_is_not_proven_by_another_method_another_address_or_a_grpc_response_head() {
+    let ok = |request: Req| request.header("x-status", "200");
+    let provers: [&dyn Fn(Req) -> Req; 3] = [
+        &|request| ok(request).to("OPTIONS /"),
+        &|request| ok(request).peer("192.0.2.2"),
+        &|request| ok(request).header("x-reply-type", "application/grpc"),
+    ];
+    for prove in provers {
+        let auth = Api::default();
+        let inner = slow(&auth, AUTH_TIME);
+        let typed = tower::service_fn(move |request: Req| {
+            let content_type = request.headers().get("x-reply-type").cloned();
+            let response = tower::ServiceExt::oneshot(inner.clone(), request);
+            async move {
+                let mut response = response.await?;
+                response
+                    .headers_mut()
+                    .extend(content_type.map(|value| (http::header::CONTENT_TYPE, value)));
+                Ok::<_, std::convert::Infallible>(response)
+            }
+        });
+        let api = ten_failures().build().unwrap().layer(typed);
+        all(&api, keys("wrong", 100).map(prove)).await;
+        all(&api, keys("wrong", 100)).await;
+        assert_eq!(auth.calls(), 100 + 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn quick_answer_to_a_twin_request_does_not_free_the_slot() {
+    let (api, _) = guarded(ten_failures(), AUTH_TIME);
+    let twins = keys("wrong", 200).flat_map(|request| [request.clone(), request.to("GET /public")]);
+    assert_eq!(count(&all(&api, twins).await, 401), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn guesses_are_told_apart_by_either_header_and_by_every_line() {
+    let guesses: [fn(usize) -> Req; 3] = [
+        |n| keyed("wrong").header("authorization", format!("Bearer {n}")),
+        |n| keyed("wrong").header("x-api-key", n.to_string()),
+        |n| request().header("x-status", "401").header("authorization", n.to_string()),
+    ];
+    for guess in guesses {
+        let (api, auth) = guarded(ten_failures(), AUTH_TIME);
+        all(&api, (0..100).map(guess)).await;
+        assert_eq!(auth.calls(), 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn named_credential_and_login_preset_are_gated() {
+    let guess =
+        |query: String| request().header("x-status", "401").to(&format!("POST /login?{query}"));
+    type Query = fn(usize) -> String;
+    let cases: [(_, Query); 3] = [
+        (ten_failures().credential(Key::query("token")), |n| format!("token={n}")),
+        (ten_failures().credential(Key::query("token")), |n| format!("token=same&token={n}")),
+        (ten_failures().for_login(), |_| String::new()),
+    ];
+    for (builder, query) in cases {
+        let (api, auth) = guarded(builder, AUTH_TIME);
+        all(&api, (0..100).map(query).map(guess)).await;
+        assert_eq!(auth.calls(), 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_credential_no_credential_and_proven_credentials_are_not_delayed() {
+    let (api, _) = guarded(ten_failures(), AUTH_TIME);
+    assert_eq!(count(&all(&api, keys("valid", 1_000)).await, 200), 1_000);
+
+    let start = Instant::now();
+    let one = (0..1_000).map(|_| keyed("unproven"));
+    let none = (0..1_000).map(|_| request());
+    let replies = all(&api, one.chain(none).chain(keys("valid", 1_000))).await;
+    assert_eq!((count(&replies, 200), start.elapsed()), (3_000, AUTH_TIME));
+}
+
+#[tokio::test(start_paused = true)]
+async fn queued_requests_with_one_credential_go_in_together() {
+    let (api, _) = guarded(lockout(&ManualClock::new(), 1), AUTH_TIME);
+    let start = Instant::now();
+    all(&api, ["a", "b", "c", "b", "c", "b"].into_iter().map(keyed)).await;
+    assert_eq!(start.elapsed(), 3 * AUTH_TIME);
+}
+
+#[tokio::test(start_paused = true)]
+async fn rejected_credential_loses_its_proof() {
+    let clock = ManualClock::new();
+    let (api, auth) = guarded(lockout(&clock, 10), AUTH_TIME);
+    let revoked = || keys("valid", 9).map(|request| request.header("x-status", "401"));
+    all(&api, keys("valid", 9)).await;
+    all(&api, revoked()).await;
+    all(&api, revoked()).await;
+    assert_eq!(auth.calls(), 9 + 9 + 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slot_is_freed_by_a_drop_or_after_a_second() {
+    let clock = ManualClock::new();
+    let (api, auth) = guarded(lockout(&clock, 2), HOUR);
+    let calls: Vec<_> = keys("valid", 9).map(|request| spawn(&api, request)).collect();
+    settle().await;
+    assert_eq!(auth.calls(), 2);
+
+    // One that is in, and the next in the queue.
+    calls[2].abort();
+    calls[0].abort();
+    settle().await;
+    assert_eq!(auth.calls(), 3);
+
+    for (wait, reached) in [(999, 3), (1, 5)] {
+        clock.advance(Duration::from_millis(wait));
+        settle().await;
+        assert_eq!(auth.calls(), reached);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn overflow_of_the_queue_in_length_or_time_gets_an_uncounted_429() {
+    let clock = ManualClock::new();
+    let layer = lockout(&clock, 1).build().unwrap();
+    let api = layer.layer(slow(&Api::default(), HOUR));
+    let calls: Vec<_> = keys("valid", 1 + 1_024 + 5).map(|request| spawn(&api, request)).collect();
+    let answered = || calls.iter().filter(|call| call.is_finished()).count();
+    settle().await;
+    assert_eq!(answered(), 5);
+
+    for _ in 0..9 {
+        clock.advance(SECOND);
+        settle().await;
+    }
+    assert_eq!(answered(), 5);
+    clock.advance(SECOND);
+    settle().await;
+    // The eleventh's turn and its deadline come together.
+    assert!((1_019..=1_020).contains(&answered()));
+
+    for call in calls.into_iter().filter(|call| call.is_finished()) {
+        let reply = call.await.unwrap();
+        assert_eq!((reply.status, reply.retry_after()), (429, Some(1)));
+    }
+    assert_eq!(layer.locks().list().await.unwrap(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_who_hang_up_leave_room_in_the_queue() {
+    let (api, _) = guarded(lockout(&ManualClock::new(), 1), AUTH_TIME);
+    let calls: Vec<_> = keys("valid", 1 + 1_024).map(|request| spawn(&api, request)).collect();
+    settle().await;
+    calls[2..].iter().for_each(|call| call.abort());
+    settle().await;
+    assert_eq!(spawn(&api, keyed("late")).await.unwrap().status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn marker_gives_the_verdict_before_a_slow_handler_does() {
+    for builder in [ten_failures(), ten_failures().for_login()] {
+        let api = ServiceBuilder::new()
+            .layer(builder.build().unwrap())
+            .layer(AuthenticatedLayer::new())
+            .service(slow(&Api::default(), AUTH_TIME));
+        let start = Instant::now();
+        let replies = all(&api, keys("signed", 2_000)).await;
+        assert_eq!((count(&replies, 200), start.elapsed()), (2_000, AUTH_TIME));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn queue_of_one_address_does_not_hold_the_inner_services_readiness() {
+    let api = ServiceBuilder::new()
+        .layer(lockout(&ManualClock::new(), 1).build().unwrap())
+        .concurrency_limit(2)
+        .service(slow(&Api::default(), HOUR));
+    let queued: Vec<_> = keys("valid", 50).map(|request| spawn(&api, request)).collect();
+    settle().await;
+
+    let start = Instant::now();
+    let reply = spawn(&api, keyed("other").peer("192.0.2.2").to("GET /public")).await.unwrap();
+    assert_eq!((reply.status, start.elapsed()), (200, Duration::ZERO));
+    assert_eq!(count(&futures_util::future::try_join_all(queued).await.unwrap(), 200), 50);
+}
+
+#[tokio::test(start_paused = true)]
+async fn lock_that_is_set_while_a_request_queues_refuses_it() {
+    let layer = lockout(&ManualClock::new(), 1).build().unwrap();
+    let api = layer.layer(slow(&Api::default(), AUTH_TIME));
+    let [first, second] = ["a", "b"].map(|key| spawn(&api, keyed(key)));
+    settle().await;
+    layer.locks().set(ip("192.0.2.1"), HOUR).await.unwrap();
+    assert_eq!(
+        (first.await.unwrap().status, second.await.unwrap().retry_after()),
+        (200, Some(3_600))
+    );
+}

@@ -1,0 +1,185 @@
+//! What the log says. A binary of its own, since it installs the process's subscriber.
+
+#[expect(dead_code, reason = "shared with the other tests")]
+#[path = "behaviour/support/mod.rs"]
+mod support;
+
+use std::{cell::RefCell, io, sync::Once};
+
+use serde_json::{Value, json};
+use tower::Layer;
+use tower_quota::{
+    ClientIp, Key, KeyValue, ManualClock, MemoryStore, RequestIdLayer, SlidingWindow,
+};
+
+use crate::support::*;
+
+thread_local! {
+    static LOG: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+struct ThreadLog;
+
+impl io::Write for ThreadLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.with_borrow_mut(|log| log.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The events that `act` causes, at every level.
+fn events(act: impl FnOnce()) -> Vec<Value> {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let format = tracing_subscriber::fmt().json().flatten_event(true).without_time();
+        format.with_max_level(tracing::Level::TRACE).with_writer(|| ThreadLog).init();
+    });
+    act();
+    serde_json::Deserializer::from_slice(&LOG.take()).into_iter().map(Result::unwrap).collect()
+}
+
+fn messages_at(level: &str, events: &[Value]) -> Vec<String> {
+    let at_level = events.iter().filter(|event| event["level"] == level);
+    at_level.map(|event| event["message"].as_str().unwrap().to_owned()).collect()
+}
+
+#[derive(Clone)]
+struct Account(&'static str);
+
+fn account() -> Key {
+    Key::extension(|Account(name)| (*name).into())
+}
+
+#[test]
+fn refusal_is_one_event_that_support_can_find() {
+    let layer = once_for(account().loggable())
+        .name("api")
+        .client_ip(ClientIp::behind(["192.0.2.1"]))
+        .build()
+        .unwrap();
+    let api = (RequestIdLayer::new().trust_incoming(), &layer).layer(Api::default());
+    let request = request()
+        .extension(Account("acme"))
+        .header("x-request-id", "abc")
+        .header("x-forwarded-for", "203.0.113.7");
+    let expected = json!({
+        "level": "INFO",
+        "target": "tower_quota",
+        "message": "request refused",
+        "request_id": "abc",
+        "cause": "RateLimit",
+        "layer": "api",
+        "limit": "window-3600s",
+        "address": "203.0.113.7",
+        "account": "acme",
+        "key": layer.limiter().digest("acme").to_string(),
+        "retry_after": 3_600,
+    });
+    assert_eq!(events(|| assert_eq!(api.admits(2, request), 1)), [expected]);
+}
+
+#[test]
+fn lock_is_a_warning_and_its_refusals_name_the_address() {
+    let api = lockout(&ManualClock::new(), 1).build().unwrap().layer(Api::default());
+    let events = events(|| _ = api.admits(2, keyed("wrong")));
+    let seen: Vec<_> = events
+        .iter()
+        .map(|event| json!([event["level"], event["cause"], event["address"]]))
+        .collect();
+    assert_eq!(seen, [json!(["WARN", null, "192.0.2.1"]), json!(["INFO", "Lockout", "192.0.2.1"])]);
+}
+
+#[test]
+fn flood_of_refusals_drops_to_debug() {
+    let clock = ManualClock::new();
+    let api = limited(limits(&clock, SlidingWindow::new(0, HOUR)));
+    let flood = || {
+        let events = events(|| _ = api.admits(1_000, keyed("a")));
+        (messages_at("INFO", &events).len(), messages_at("DEBUG", &events).len())
+    };
+    assert_eq!(flood(), (10, 990));
+    clock.advance(2 * SECOND);
+    assert_eq!(flood(), (2, 998));
+}
+
+#[test]
+fn wiring_mistake_is_one_error_that_names_the_fix() {
+    for (key, fix) in
+        [(account(), "logging::Account"), (Key::client_ip(ClientIp::peer()), "with_connect_info")]
+    {
+        let api = limited(once_for(key));
+        let errors = messages_at("ERROR", &events(|| _ = api.admits(50, Req::default())));
+        assert!(matches!(&errors[..], [error] if error.contains(fix)), "{errors:?}");
+    }
+}
+
+#[test]
+fn untrusted_private_proxy_draws_one_warning() {
+    let api = lockout(&ManualClock::new(), 5).build().unwrap().layer(Api::default());
+    let warnings = |request| messages_at("WARN", &events(|| _ = api.admits(20, request)));
+    let forwarding = || request().header("x-forwarded-for", "203.0.113.7");
+    assert_eq!(warnings(forwarding()), [""; 0]);
+    assert_eq!(warnings(request().peer("10.0.0.1")), [""; 0]);
+    let warnings = warnings(forwarding().peer("10.0.0.1"));
+    assert!(
+        matches!(&warnings[..], [warning] if warning.contains("10.0.0.1") && warning.contains("ClientIp::behind"))
+    );
+}
+
+#[test]
+fn full_store_is_reported_once_a_minute() {
+    let clock = ManualClock::new();
+    let api =
+        limited(limits(&clock, SlidingWindow::new(5, HOUR)).store(MemoryStore::new().max_keys(10)));
+    for round in 0..2 {
+        let flood = || (0..500).for_each(|n| _ = api.ask(keyed(format!("{round}-{n}"))));
+        let warnings = messages_at("WARN", &events(flood));
+        assert!(matches!(&warnings[..], [warning] if warning.contains("max_keys")), "{warnings:?}");
+        clock.advance(MINUTE);
+    }
+}
+
+#[test]
+fn credentials_are_in_no_event_and_no_debug_output() {
+    const SECRET: &str = "wrong-s3cr3t";
+    let keys = [
+        Key::header("x-api-key"),
+        Key::query("key"),
+        account().loggable().or(Key::bearer()),
+        Key::global().loggable().and(Key::bearer()),
+        Key::extension(|secret: &String| secret.into()),
+    ];
+    for key in keys {
+        let seen =
+            std::sync::Arc::new(std::sync::Mutex::new(format!("{:?}", KeyValue::from(SECRET))));
+        let note = {
+            let seen = seen.clone();
+            move |text: String| seen.lock().unwrap().push_str(&text)
+        };
+        let note_head = note.clone();
+        let limits = once_for(key).exempt(move |head| {
+            note_head(format!("{head:?}"));
+            false
+        });
+        let layers = (lockout(&ManualClock::new(), 2).build().unwrap(), limits.build().unwrap());
+        let api = layers.layer(Api::default());
+        let request = keyed(SECRET).header("authorization", format!("Bearer {SECRET}"));
+        let request = request.to(&format!("GET /?key={SECRET}")).extension(SECRET.to_owned());
+
+        let events = events(|| {
+            for _ in 0..3 {
+                let reply = api.ask(request.clone());
+                note(format!(
+                    "{reply:?} {:?}",
+                    reply.head.extensions.get::<tower_quota::Refusal>()
+                ));
+            }
+        });
+        assert_eq!(events.len(), 2);
+        note(format!("{events:?} {layers:?}"));
+        assert!(!seen.lock().unwrap().contains("s3cr3t"));
+    }
+}
