@@ -1,4 +1,42 @@
 //! Exact rate limits and a 401 lockout for hyper, axum and tonic, as tower middleware.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_quota::{
+//!     ClientIp, Headers, Key, LockoutLayer, RateLimitLayer, RequestIdLayer, SlidingWindow, TokenBucket,
+//! };
+//!
+//! let lockout = LockoutLayer::builder(ClientIp::peer())
+//!     .failures(10, Duration::from_secs(60))
+//!     .cooldown(Duration::from_secs(300))
+//!     .build()?;
+//!
+//! let limits = RateLimitLayer::builder(Key::header("x-api-key"))
+//!     .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+//!     .limit(TokenBucket::new(20, Duration::from_secs(1)).burst(20))
+//!     .headers(Headers::default())
+//!     .build()?;
+//!
+//! # let (router, auth) = (axum::Router::<()>::new(), tower::layer::util::Identity::new());
+//! // The last is outermost: the lockout watches auth's verdicts, and limits count verified callers.
+//! let app = router.layer(limits).layer(auth).layer(lockout).layer(RequestIdLayer::new());
+//! # Ok::<(), tower_quota::BuildError>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Limit requests | [`RateLimitLayer`], with a [`Key`] and a [`SlidingWindow`] or [`TokenBucket`] |
+//! | Stop key guessing | [`LockoutLayer`], with a [`ClientIp`] |
+//! | Limit jobs or messages; read or reset usage | [`Limiter`] |
+//! | Change what callers see | [`Headers`], [`Replies`], [`RequestIdLayer`] |
+//! | Bound memory | [`MemoryStore`] |
+//! | Test a policy | [`ManualClock`] |
+//!
+//! # Features
+//!
+//! - `axum` (default): axum's peer address and route template; a [`Refusal`] is an axum response.
+//! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
+//! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
 mod clock;
 mod decision;
@@ -41,3 +79,14 @@ pub mod service {
         request_id::{RequestIdFuture, RequestIdService},
     };
 }
+
+/// Makes `cargo test` compile the Rust in the manual.
+#[cfg(all(doctest, feature = "axum"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/keys.md")]
+#[doc = include_str!("../docs/limits.md")]
+#[doc = include_str!("../docs/lockout.md")]
+#[doc = include_str!("../docs/replies.md")]
+#[doc = include_str!("../docs/servers.md")]
+#[doc = include_str!("../docs/stores.md")]
+struct Manual;
