@@ -130,6 +130,34 @@ fn untrusted_private_proxy_draws_one_warning() {
 }
 
 #[test]
+fn trusted_proxy_that_names_no_client_draws_one_warning() {
+    let lockout =
+        tower_quota::LockoutLayer::builder(ClientIp::behind(["192.0.2.1"])).build().unwrap();
+    let api = lockout.layer(Api::default());
+    let warnings = |request| messages_at("WARN", &events(|| _ = api.admits(20, request)));
+    assert_eq!(warnings(request()), [""; 0]);
+    assert_eq!(warnings(keyed("a").header("x-forwarded-for", "192.0.2.1")), [""; 0]);
+    assert!(
+        matches!(&warnings(keyed("wrong"))[..], [warning] if warning.contains("x-forwarded-for"))
+    );
+}
+
+#[test]
+fn handle_logs_the_account_only_if_its_keys_are_loggable() {
+    let alone = || tower_quota::Limiter::builder().limit(SlidingWindow::new(1, HOUR));
+    let of_layer = |key| once_for(key).build().unwrap().limiter();
+    let cases = [
+        (alone().build().unwrap(), json!(null)),
+        (alone().loggable_keys().build().unwrap(), json!("acme")),
+        (of_layer(account().loggable()), json!("acme")),
+        (of_layer(account().loggable().or(Key::bearer())), json!(null)),
+    ];
+    for (limiter, account) in cases {
+        assert_eq!(events(|| _ = passes(&limiter, "acme", 2))[0]["account"], account);
+    }
+}
+
+#[test]
 fn full_store_is_reported_once_a_minute() {
     let clock = ManualClock::new();
     let api =

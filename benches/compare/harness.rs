@@ -47,6 +47,10 @@ impl Callers {
         Self { dress, ..self.clone() }
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = String> {
+        (0..self.count).map(|caller| self.key(caller))
+    }
+
     fn next(&mut self) -> u32 {
         self.seed = self.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (((self.seed >> 32) * u64::from(self.count)) >> 32) as u32
@@ -101,6 +105,10 @@ pub(crate) struct Expect {
 pub(crate) struct Contender(Box<dyn FnMut(usize) -> Duration>);
 
 impl Contender {
+    pub(crate) fn new(time_calls: impl FnMut(usize) -> Duration + 'static) -> Self {
+        Self(Box::new(time_calls))
+    }
+
     pub(crate) fn service<S, B>(mut service: S, callers: &Callers, expect: Expect) -> Self
     where
         S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + 'static,
@@ -123,7 +131,7 @@ impl Contender {
 
     /// `check` says whether a key was admitted, and it must always be.
     pub(crate) fn handle(callers: &Callers, check: impl Fn(&String) -> bool + 'static) -> Self {
-        assert!((0..callers.count).all(|caller| check(&callers.key(caller))));
+        assert!(callers.keys().all(|key| check(&key)));
         Self::in_batches(callers, Callers::key, move |batch| assert!(batch.iter().all(&check)))
     }
 

@@ -4,6 +4,7 @@
 
 mod harness;
 mod peers;
+mod stress;
 
 use std::{env, num::NonZeroU32, time::Duration};
 
@@ -44,6 +45,8 @@ fn main() {
         ("Refusal, ours with its JSON body", &|| refusal(callers)),
         ("Lockout, honest caller", &|| lockout(callers)),
         ("Handle's check", &|| handle(callers)),
+        ("Handle, two threads", &|| stress::two_threads(callers)),
+        ("Handle, two threads on one key", &|| stress::two_threads(&Callers::new(1, 40))),
         ("Bucket in an axum Router", &|| in_axum(callers)),
         ("Bucket around tonic's routes", &|| in_tonic(callers)),
         ("Bucket, 1 key", &|| bucket(&Callers::new(1, 40))),
@@ -52,6 +55,14 @@ fn main() {
         ("Bucket, keys of 1 KiB", &|| bucket(&Callers::new(10_000, 1_024))),
         ("Bucket, IETF headers", &|| alone(limits([our_bucket()], Headers::ietf()), callers, 2)),
         ("Request id", &|| alone(RequestIdLayer::new(), callers, 1)),
+        ("Handle, full window of 100, sliding", &|| stress::sliding(100)),
+        ("Handle, full window of 10,000, sliding", &|| stress::sliding(10_000)),
+        ("Handle, full window of 1,000,000, sliding", &|| stress::sliding(1_000_000)),
+        ("Handle, full window of 1,000,000, refusing half of it", &|| {
+            stress::weighted_refusal(1_000_000)
+        }),
+        ("Handle, full window of 1,000,000, all expiring", &|| stress::all_expiring(1_000_000)),
+        ("Handle, new keys into a full store", &|| stress::flood()),
     ];
     let filter =
         env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default().to_lowercase();

@@ -2,7 +2,8 @@
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr},
+    str::FromStr,
 };
 
 use ipnet::Ipv6Net;
@@ -67,6 +68,19 @@ impl From<IpAddr> for ClientAddr {
             IpAddr::V4(ip) => Repr::V4(ip),
             IpAddr::V6(ip) => wrapped_ipv4(ip).map_or(Repr::V6(ip.into()), Repr::V4),
         })
+    }
+}
+
+/// Reads an address, or what `Display` wrote. The Layer's own prefix decides an IPv6 network's size.
+impl FromStr for ClientAddr {
+    type Err = AddrParseError;
+
+    fn from_str(text: &str) -> Result<Self, AddrParseError> {
+        match (text, text.parse::<Ipv6Net>()) {
+            ("unknown", _) => Ok(Self::UNKNOWN),
+            (_, Ok(network)) => Ok(Self(Repr::V6(network.addr().into()))),
+            _ => text.parse::<IpAddr>().map(Self::from),
+        }
     }
 }
 

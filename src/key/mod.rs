@@ -112,7 +112,7 @@ impl Key {
     ) -> Self {
         let fix = format!(
             "the request has no `{}` extension; put the Layer that inserts it outside this one, \
-             or give the key a fallback with `Key::or`",
+             or, if some callers are anonymous, give the key a fallback with `Key::or`",
             type_name::<T>(),
         );
         let read = Closure(Arc::new(move |request| request.extensions().get().map(&read)));
@@ -173,8 +173,17 @@ impl Key {
 
     /// Declares that this key is no secret, so that refusals are logged with its value as
     /// `account`. Other keys are logged only as a digest.
+    ///
+    /// Header, bearer and query keys are taken to be credentials, and cannot be made loggable.
     pub fn loggable(self) -> Self {
-        Self::new(self.0.map(|source| Kind::Loggable(Box::new(source))))
+        Self::new(self.0.and_then(|source| {
+            if source.has_credential() {
+                let problem = "a header, bearer or query key is a credential, and is never logged; \
+                    read a value that is no secret with `Key::extension` or `Key::from_fn`";
+                return Err(BuildError::new("Key::loggable", problem));
+            }
+            Ok(Kind::Loggable(Box::new(source)))
+        }))
     }
 
     fn new(kind: Result<Kind, BuildError>) -> Self {

@@ -74,6 +74,9 @@ impl RouteTable {
                     ));
                 }
             };
+            if path.contains("/:") || path.contains("/*") {
+                return Err(invalid(&"write a parameter as `{id}`, and a wildcard as `{*rest}`"));
+            }
             router.insert(path, name).map_err(|error| invalid(&error))?;
         }
         Ok(Self { by_method: by_method.into_iter().collect(), any_method })

@@ -107,6 +107,22 @@ impl Source {
         }
     }
 
+    /// Whether every value that this key can have may be logged.
+    pub(crate) fn is_loggable(&self) -> bool {
+        match &self.0 {
+            Kind::And(pair) | Kind::Or(pair) => pair.0.is_loggable() && pair.1.is_loggable(),
+            Kind::Credential(_) | Kind::AnyCredential(_) | Kind::Closure { .. } => false,
+            _ => true,
+        }
+    }
+
+    pub(super) fn has_credential(&self) -> bool {
+        match &self.0 {
+            Kind::And(pair) | Kind::Or(pair) => pair.0.has_credential() || pair.1.has_credential(),
+            kind => matches!(kind, Kind::Credential(_) | Kind::AnyCredential(_)),
+        }
+    }
+
     /// How this key finds the client's address, if it does. Of several, the one that groups least.
     pub(crate) fn resolver(&self) -> Option<&Resolver> {
         match &self.0 {

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, fmt, net::IpAddr};
 
+use http::HeaderValue;
 use uuid::Uuid;
 
 use super::ClientAddr;
@@ -108,7 +109,7 @@ impl<'a> KeyValue<'a> {
     }
 
     /// For the log, and only of a key that the user has marked as loggable.
-    pub(super) fn reveal(&self) -> String {
+    pub(crate) fn reveal(&self) -> String {
         const MAX_LEN: usize = 128;
         match &self.0 {
             Value::Address(address) => address.to_string(),
@@ -144,13 +145,16 @@ conversions! {
     bytes: Vec<u8> => Cow::<[u8]>::Owned(bytes).into();
     text: &'a str => text.as_bytes().into();
     text: &'a String => text.as_bytes().into();
+    line: &'a HeaderValue => line.as_bytes().into();
     text: String => text.into_bytes().into();
     number: u64 => Self(Value::Number(number));
+    number: &'a u64 => (*number).into();
     number: u32 => u64::from(number).into();
     number: usize => (number as u64).into();
     number: i64 => u64::try_from(number).map_or_else(|_| number.to_string().into(), Self::from);
     number: i32 => i64::from(number).into();
     id: Uuid => Self(Value::Uuid(id));
+    id: &'a Uuid => (*id).into();
     address: ClientAddr => Self(Value::Address(address));
     ip: IpAddr => ClientAddr::from(ip).into();
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{LIMITERS, Limiter, Shared};
+use super::{KeyTraits, LIMITERS, Limiter, Shared};
 use crate::{
     BuildError, Headers, Limit, ManualClock, Replies, Store, key::DEFAULT_IPV6_PREFIX, limit::Rule,
     reply::Voice, store::Placement,
@@ -11,7 +11,7 @@ use crate::{
 /// Builds a [`Limiter`], or as [`RateLimitBuilder`](crate::RateLimitBuilder), a Layer around one.
 #[derive(Debug)]
 #[must_use]
-pub struct LimiterBuilder<For = ()> {
+pub struct LimiterBuilder<For = Alone> {
     limits: Vec<Limit>,
     headers: Headers,
     replies: Replies,
@@ -64,8 +64,7 @@ impl<For> LimiterBuilder<For> {
         self
     }
 
-    /// The limiter groups the IPv6 addresses that it is asked about by `ipv6_prefix`.
-    pub(crate) fn build_limiter(self, ipv6_prefix: u8) -> Result<(Limiter, For), BuildError> {
+    pub(crate) fn build_limiter(self, keys: KeyTraits) -> Result<(Limiter, For), BuildError> {
         if self.limits.is_empty() {
             return Err(BuildError::new("limit", "there is none; add one with `.limit(..)`"));
         }
@@ -87,16 +86,32 @@ impl<For> LimiterBuilder<For> {
             namespace,
             rules: rules.into(),
             voice,
-            ipv6_prefix,
+            keys,
             ticket,
         });
         Ok((Limiter(shared), self.layer))
     }
 }
 
+/// The settings of a limiter without a Layer. Public only because [`LimiterBuilder`] names it.
+#[derive(Debug, Default)]
+pub struct Alone {
+    keys_are_loggable: bool,
+}
+
 impl LimiterBuilder {
+    /// Declares that the keys are no secret, so that refusals are logged with them as `account`.
+    pub fn loggable_keys(mut self) -> Self {
+        self.layer.keys_are_loggable = true;
+        self
+    }
+
     /// Checks the settings and makes the limiter.
     pub fn build(self) -> Result<Limiter, BuildError> {
-        self.build_limiter(DEFAULT_IPV6_PREFIX).map(|(limiter, ())| limiter)
+        let keys = KeyTraits {
+            ipv6_prefix: DEFAULT_IPV6_PREFIX,
+            are_loggable: self.layer.keys_are_loggable,
+        };
+        self.build_limiter(keys).map(|(limiter, _)| limiter)
     }
 }

@@ -48,8 +48,16 @@ struct Shared {
     namespace: Namespace,
     rules: Arc<[Arc<Rule>]>,
     voice: Arc<Voice>,
-    ipv6_prefix: u8,
+    keys: KeyTraits,
     ticket: Ticket,
+}
+
+/// What a limiter must know of the keys that it is asked about.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KeyTraits {
+    /// How IPv6 addresses are grouped.
+    pub(crate) ipv6_prefix: u8,
+    pub(crate) are_loggable: bool,
 }
 
 static LIMITERS: Registry<Shared> = Registry::new();
@@ -63,7 +71,7 @@ impl Drop for Shared {
 impl Limiter {
     /// Starts a limiter that belongs to no Layer.
     pub fn builder() -> LimiterBuilder {
-        LimiterBuilder::new(())
+        LimiterBuilder::new(builder::Alone::default())
     }
 
     /// Charges `key` one unit under every limit, or refuses and charges nothing.
@@ -105,7 +113,7 @@ impl Limiter {
     /// What stands for `key` in this limiter's log events.
     #[inline(always)]
     pub fn digest<'a>(&self, key: impl Into<KeyValue<'a>>) -> KeyDigest {
-        key.into().digest(self.store().digester(), self.0.ipv6_prefix)
+        key.into().digest(self.store().digester(), self.0.keys.ipv6_prefix)
     }
 
     /// The store that holds this limiter's state.
@@ -117,10 +125,13 @@ impl Limiter {
     #[inline(always)]
     fn charge_directly(&self, key: KeyValue<'_>, cost: u64) -> Result<(), Refusal> {
         let now = self.now();
-        let key = self.digest(key);
-        match self.charge(key, now, cost, None) {
+        let digest = key.digest(self.store().digester(), self.0.keys.ipv6_prefix);
+        match self.charge(digest, now, cost, None) {
             Ok(_) => Ok(()),
-            Err(denial) => Err(self.refuse(denial, now, &Direct(key))),
+            Err(denial) => {
+                let account = self.0.keys.are_loggable.then_some(&key);
+                Err(self.refuse(denial, now, &Direct { digest, account }))
+            }
         }
     }
 
@@ -175,9 +186,12 @@ impl Limiter {
 }
 
 /// A caller that the handle was asked about, with no request at hand.
-struct Direct(KeyDigest);
+struct Direct<'a> {
+    digest: KeyDigest,
+    account: Option<&'a KeyValue<'a>>,
+}
 
-impl Subject for Direct {
+impl Subject for Direct<'_> {
     fn request_id(&self) -> Option<RequestId> {
         RequestId::current()
     }
@@ -186,7 +200,11 @@ impl Subject for Direct {
         None
     }
 
+    fn account(&self) -> Option<String> {
+        self.account.map(KeyValue::reveal)
+    }
+
     fn key(&self) -> Option<KeyDigest> {
-        Some(self.0)
+        Some(self.digest)
     }
 }

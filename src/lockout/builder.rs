@@ -132,6 +132,7 @@ impl LockoutBuilder {
             proofs: Proofs::new(),
             locks,
             voice,
+            warned: false.into(),
         };
         Ok(LockoutLayer { policy: Arc::new(policy) })
     }

@@ -1,6 +1,12 @@
 //! What a lockout does with a request on its way in.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use http::response::Parts;
 
@@ -28,6 +34,7 @@ pub(super) struct Policy {
     pub(super) gate: Arc<Gate>,
     pub(super) proofs: Proofs,
     pub(super) voice: Arc<Voice>,
+    pub(super) warned: AtomicBool,
 }
 
 pub(super) enum Admission {
@@ -46,7 +53,11 @@ impl Policy {
         let Some(client) = self.resolver.client(request) else {
             return self.refuse_miswired(NO_PEER_FIX, request);
         };
-        if client.is_trusted || self.exemptions.covers_client(&client) {
+        if self.exemptions.covers_client(&client) {
+            return Admission::Exempt;
+        }
+        if client.is_trusted {
+            self.warn_if_not_forwarded(client.address, request);
             return Admission::Exempt;
         }
 
@@ -86,6 +97,22 @@ impl Policy {
     ) -> Refusal {
         let caller = Caller { request, address: Some(address) };
         self.voice.refuse(Cause::Lockout, Some(barred.wait), &caller, self.locks.now())
+    }
+
+    /// A proxy that names no clients turns the lockout off. Its health checks have no credential.
+    fn warn_if_not_forwarded(&self, proxy: ClientAddr, request: RequestHead<'_>) {
+        if !self.warned.load(Relaxed)
+            && let Some(header) = self.resolver.missing_header(request)
+            && let Ok(Guess::Known(_) | Guess::Unique) =
+                self.credential.guess(request, self.locks.store().digester())
+            && !self.warned.swap(true, Relaxed)
+        {
+            tracing::warn!(
+                target: "tower_quota",
+                "{proxy} is trusted but sent a credential without `{header}`, so its failures lock \
+                 nobody; if it is your proxy, have it send that header",
+            );
+        }
     }
 
     #[cold]

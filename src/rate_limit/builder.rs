@@ -6,6 +6,7 @@ use super::{Policy, RateLimitLayer};
 use crate::{
     BuildError, ClientIp, Key, LimiterBuilder, RequestHead,
     key::{DEFAULT_IPV6_PREFIX, Exemptions},
+    limiter::KeyTraits,
 };
 
 /// Builds a [`RateLimitLayer`]. It has these settings, and all those of a [`LimiterBuilder`].
@@ -62,8 +63,8 @@ impl RateLimitBuilder {
         self
     }
 
-    /// Gives handlers the caller's tightest [`Allowance`](crate::Allowance) as a request extension.
-    /// Exempt requests have none.
+    /// Gives handlers the caller's [`Allowance`](crate::Allowance) as a request extension: the
+    /// tightest among the Layers that have this set. Exempt requests have none.
     pub fn expose_allowance(mut self) -> Self {
         self.layer.exposes_allowance = true;
         self
@@ -74,7 +75,8 @@ impl RateLimitBuilder {
         let key = self.layer.key.clone().build()?;
         let ipv6_prefix =
             key.resolver().map_or(DEFAULT_IPV6_PREFIX, |resolver| resolver.ipv6_prefix);
-        let (limiter, settings) = self.build_limiter(ipv6_prefix)?;
+        let (limiter, settings) =
+            self.build_limiter(KeyTraits { ipv6_prefix, are_loggable: key.is_loggable() })?;
 
         let resolver =
             settings.client_ip.map(ClientIp::build).transpose()?.or(key.resolver().cloned());

@@ -84,7 +84,8 @@ impl Refusal {
         self.0.request_id.as_ref()
     }
 
-    pub(super) fn retry_after_seconds(&self) -> Option<u64> {
+    /// The wait as `Retry-After` gives it: whole seconds, rounded up.
+    pub fn retry_after_seconds(&self) -> Option<u64> {
         self.0.wait.map(|wait| whole_seconds(wait).max(1))
     }
 

@@ -200,7 +200,8 @@ fn operator_can_list_set_and_lift_locks() {
     assert_eq!(api.ask(keyed("valid").peer("2001:db8::2")).retry_after(), Some(3_590));
 
     at_once(locks.lift(ip("::ffff:192.0.2.1"))).unwrap();
-    at_once(locks.lift(at_once(locks.list()).unwrap()[0].address)).unwrap();
+    at_once(locks.lift(listed()[0].0.parse::<ClientAddr>().unwrap())).unwrap();
+    assert_eq!("unknown".parse(), Ok(ClientAddr::UNKNOWN));
     assert_eq!(listed(), []);
     assert_eq!(api.statuses([keyed("valid"), keyed("valid").peer("2001:db8::2")]), [200; 2]);
 

@@ -57,6 +57,9 @@ fn bad_keys() {
     let cases = [
         (Key::header("x api key"), "Key::header"),
         (Key::bearer().or(Key::query("")), "Key::query"),
+        (Key::bearer().loggable(), "Key::loggable"),
+        (Key::global().and(Key::header("x-api-key")).loggable(), "Key::loggable"),
+        (Key::route_in(["/users/:id"]), "`{id}`"),
         (Key::any_of([]), "Key::any_of"),
         (Key::any_of([Key::bearer(), Key::global()]), "Key::any_of"),
         (Key::route_in(["users"]), "Key::route_in: \"users\""),

@@ -205,6 +205,11 @@ impl Resolver {
             );
         }
     }
+
+    /// The header that should name the client, if `request` lacks it.
+    pub(crate) fn missing_header(&self, request: RequestHead<'_>) -> Option<&HeaderName> {
+        Some(self.forwarding.name()).filter(|&name| !request.headers().contains_key(name))
+    }
 }
 
 impl Client {
