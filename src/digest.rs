@@ -2,9 +2,10 @@
 
 use std::{fmt, hash::Hasher};
 
-use siphasher::sip128::{Hasher128, SipHasher13};
+use siphasher::sip128::SipHasher13;
+use smallvec::SmallVec;
 
-/// What stores and logs hold in place of a key: a 128-bit keyed hash, shown as hexadecimal.
+/// What stores and logs hold in place of a key: a 128-bit hash, shown as hexadecimal.
 ///
 /// [`Limiter::digest`](crate::Limiter::digest) gives the one to search the logs for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,10 +16,39 @@ pub struct KeyDigest {
 }
 
 impl KeyDigest {
-    /// The address of this key's state under one limit.
+    /// The bits of `high` that say where a key is kept.
+    pub(crate) const HOME: u64 = 0xffff;
+
+    /// The address of this key's state under one limit. It has the key's own home.
     #[inline]
     pub(crate) fn within(self, scope: KeyDigest) -> KeyDigest {
-        KeyDigest { high: self.high ^ scope.high, low: self.low ^ scope.low }
+        self.with(KeyDigest { high: scope.high & !Self::HOME, ..scope })
+    }
+
+    /// Stands for the pair. The two must be digests of things that can never be the same.
+    #[inline]
+    pub(crate) fn with(self, other: KeyDigest) -> KeyDigest {
+        KeyDigest { high: self.high ^ other.high, low: self.low ^ other.low }
+    }
+}
+
+/// A hasher for digests, which are random already: it keeps the last word that it is given.
+#[derive(Default)]
+pub(crate) struct LowWord(u64);
+
+impl Hasher for LowWord {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a digest hashes as two words");
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        self.0 = word;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
     }
 }
 
@@ -34,47 +64,76 @@ impl fmt::Debug for KeyDigest {
     }
 }
 
-/// Makes digests under secret keys, so that a caller can neither craft nor predict a collision.
-pub(crate) struct Digester {
-    // A key for each form keeps plain text from imitating a list of fields.
-    text: SipHasher13,
-    fields: SipHasher13,
+/// Makes digests under a secret, so that a caller can neither craft nor predict a collision.
+///
+/// Plain text and lists of fields are hashed apart, so that one cannot imitate the other.
+pub(crate) enum Digester {
+    /// For state that ends with the process.
+    Random { text: SipHasher13, fields: SipHasher13 },
+    /// For stored state. The salt is stored beside it, so this hash must hide keys by itself.
+    #[cfg(feature = "persist")]
+    Stable { salt: [u8; 8] },
 }
 
 impl Digester {
     pub(crate) fn random() -> Self {
-        Self {
+        Self::Random {
             text: SipHasher13::new_with_key(&rand::random()),
             fields: SipHasher13::new_with_key(&rand::random()),
         }
     }
 
     #[inline(always)]
-    pub(crate) fn text(&self, text: &[u8]) -> KeyDigest {
-        let (high, low) = self.text.hash(text).as_u64();
-        KeyDigest { high, low }
+    pub(crate) fn text(&self, bytes: &[u8]) -> KeyDigest {
+        match self {
+            Self::Random { text, .. } => sip(text, bytes),
+            #[cfg(feature = "persist")]
+            Self::Stable { salt } => sha256(salt, b't', bytes),
+        }
     }
 
     #[inline]
-    pub(crate) fn fields(&self) -> Fields {
-        Fields(self.fields)
+    pub(crate) fn fields(&self) -> Fields<'_> {
+        Fields { digester: self, bytes: SmallVec::new() }
     }
 }
 
-/// The digest of a list of tagged fields. Different lists never give the same input to the hash.
-pub(crate) struct Fields(SipHasher13);
+#[inline(always)]
+fn sip(hasher: &SipHasher13, bytes: &[u8]) -> KeyDigest {
+    let (high, low) = hasher.hash(bytes).as_u64();
+    KeyDigest { high, low }
+}
 
-impl Fields {
+#[cfg(feature = "persist")]
+fn sha256(salt: &[u8; 8], form: u8, bytes: &[u8]) -> KeyDigest {
+    use sha2::{Digest, Sha256};
+
+    let hash = Sha256::new().chain_update(salt).chain_update([form]).chain_update(bytes).finalize();
+    let (words, _) = hash.as_chunks();
+    KeyDigest { high: u64::from_be_bytes(words[0]), low: u64::from_be_bytes(words[1]) }
+}
+
+/// The digest of a list of tagged fields. Different lists never give the same input to the hash.
+pub(crate) struct Fields<'a> {
+    digester: &'a Digester,
+    bytes: SmallVec<[u8; 128]>,
+}
+
+impl Fields<'_> {
     #[inline]
     pub(crate) fn add(&mut self, tag: u8, bytes: &[u8]) -> &mut Self {
-        self.0.write_u64((bytes.len() as u64) << 8 | u64::from(tag));
-        self.0.write(bytes);
+        let heading = (bytes.len() as u64) << 8 | u64::from(tag);
+        self.bytes.extend_from_slice(&heading.to_le_bytes());
+        self.bytes.extend_from_slice(bytes);
         self
     }
 
     #[inline]
     pub(crate) fn finish(&self) -> KeyDigest {
-        let (high, low) = self.0.finish128().as_u64();
-        KeyDigest { high, low }
+        match self.digester {
+            Digester::Random { fields, .. } => sip(fields, &self.bytes),
+            #[cfg(feature = "persist")]
+            Digester::Stable { salt } => sha256(salt, b'f', &self.bytes),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The error of every `build()`, and the checks that several settings share.
+//! The errors of this crate, and the checks that several settings share.
 
 use std::{error::Error, fmt, time::Duration};
 
@@ -19,6 +19,11 @@ pub struct BuildError {
 impl BuildError {
     pub(crate) fn new(setting: &'static str, problem: impl Into<String>) -> Self {
         Self { setting, problem: problem.into() }
+    }
+
+    /// Says where in a policy the setting is.
+    pub(crate) fn within(self, place: fmt::Arguments<'_>) -> Self {
+        Self { problem: format!("{} (in {place})", self.problem), ..self }
     }
 }
 
@@ -50,4 +55,55 @@ pub(crate) fn checked_name(setting: &'static str, name: String) -> Result<String
     let problem =
         format!("{name:?} is not 1 to {MAX_NAME_LEN} ASCII letters, digits, `-`, `_` or `.`");
     Err(BuildError::new(setting, problem))
+}
+
+/// A store could not do what was asked. The message says why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoreError(pub(crate) String);
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for StoreError {}
+
+/// Why [`Limiter::top_up`](crate::Limiter::top_up) failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TopUpError {
+    /// The limiter has no [`Credits`](crate::Credits) limit.
+    NoCredits,
+    /// It has several balances. Choose one with [`plan`](crate::Limiter::plan) or
+    /// [`route`](crate::Limiter::route).
+    SeveralCredits,
+    /// The id is empty, and so could not tell one top-up from another.
+    EmptyId,
+    /// The balance would be more than 999,999,999,999,999.
+    TooLarge,
+    /// The store failed, and the top-up may or may not be kept. Repeat it with the same id.
+    Store(StoreError),
+}
+
+impl fmt::Display for TopUpError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoCredits => "there is no Credits limit to top up",
+            Self::SeveralCredits => {
+                "there are several Credits limits; choose a plan or route that has one"
+            }
+            Self::EmptyId => "a top-up needs an id",
+            Self::TooLarge => "the balance would be more than 999,999,999,999,999",
+            Self::Store(error) => &error.0,
+        })
+    }
+}
+
+impl Error for TopUpError {}
+
+impl From<StoreError> for TopUpError {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
 }

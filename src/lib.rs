@@ -26,6 +26,8 @@
 //! | To | Start at |
 //! |---|---|
 //! | Limit requests | [`RateLimitLayer`], with a [`Key`] and a [`SlidingWindow`] or [`TokenBucket`] |
+//! | Sell plans | [`Policy`] and [`Plan`], with [`FixedWindow`], [`Concurrency`], [`UsageCap`] and [`Credits`] |
+//! | Charge by work done | [`Meter`] |
 //! | Stop key guessing | [`LockoutLayer`], with a [`ClientIp`] |
 //! | Limit jobs or messages; read or reset usage | [`Limiter`] |
 //! | Change what callers see | [`Headers`], [`Replies`], [`RequestIdLayer`] |
@@ -36,6 +38,7 @@
 //!
 //! - `axum` (default): axum's peer address and route template; a [`Refusal`] is an axum response.
 //! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
+//! - `persist`: `FileStore`, which keeps caps, credits and locks across restarts.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
 mod clock;
@@ -56,18 +59,21 @@ mod request_id;
 mod store;
 mod time;
 
+#[cfg(feature = "persist")]
+pub use crate::store::FileStore;
 pub use crate::{
     clock::ManualClock,
+    decision::TopUp,
     digest::KeyDigest,
-    error::BuildError,
+    error::{BuildError, StoreError, TopUpError},
     key::{ClientAddr, ClientIp, Key, KeyValue, PeerAddrLayer, RequestHead},
-    limit::{Limit, SlidingWindow, TokenBucket},
-    limiter::{Allowance, Limiter, LimiterBuilder, Lock, Locks},
+    limit::{Concurrency, Credits, FixedWindow, Limit, SlidingWindow, TokenBucket, UsageCap},
+    limiter::{Allowance, Limiter, LimiterBuilder, Lock, Locks, Meter, Permit, Plan, Policy},
     lockout::{AuthenticatedLayer, LockoutBuilder, LockoutLayer},
     rate_limit::{RateLimitBuilder, RateLimitLayer},
     reply::{Cause, Headers, Refusal, Replies, ResponseBody},
     request_id::{RequestId, RequestIdLayer},
-    store::{MemoryStore, Store, StoreError, StoreStats},
+    store::{MemoryStore, Store, StoreStats},
 };
 
 /// The services that the Layers make, and their futures. They are named only in type signatures.
@@ -81,11 +87,13 @@ pub mod service {
 }
 
 /// Makes `cargo test` compile the Rust in the manual.
-#[cfg(all(doctest, feature = "axum"))]
+#[cfg(all(doctest, feature = "axum", feature = "persist"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/lockout.md")]
+#[doc = include_str!("../docs/metering.md")]
+#[doc = include_str!("../docs/plans.md")]
 #[doc = include_str!("../docs/replies.md")]
 #[doc = include_str!("../docs/servers.md")]
 #[doc = include_str!("../docs/stores.md")]

@@ -7,6 +7,7 @@ pub(crate) type Micros = u64;
 
 pub(crate) const MILLISECOND: Micros = 1_000;
 pub(crate) const SECOND: Micros = 1_000 * MILLISECOND;
+pub(crate) const MINUTE: Micros = 60 * SECOND;
 pub(crate) const DAY: Micros = 86_400 * SECOND;
 
 /// As good as for ever, and still far enough below 2^53 to add to today's date.
@@ -15,6 +16,15 @@ pub(crate) const CENTURY: Micros = 36_525 * DAY;
 /// A moment on a monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tick(pub(crate) u64);
+
+/// One reading of both clocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Now {
+    /// For durations.
+    pub(crate) tick: Tick,
+    /// For dates: the time since the Unix epoch.
+    pub(crate) unix: Micros,
+}
 
 impl Tick {
     /// The time from `earlier` to this moment, or zero if `earlier` is later.

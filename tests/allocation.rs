@@ -15,8 +15,9 @@ fn a_million_keys_take_under_64_bytes_each() {
     let kinds: [Limit; 2] = [TokenBucket::new(5, HOUR).into(), SlidingWindow::new(5, HOUR).into()];
     for limit in kinds {
         let limiter = limiter(&ManualClock::new(), limit);
-        let taken =
-            measure(|| (0..1_000_000).for_each(|key: u64| at_once(limiter.check(key)).unwrap()));
+        let taken = measure(|| {
+            (0..1_000_000).for_each(|key: u64| _ = at_once(limiter.check(key)).unwrap())
+        });
         let stats = limiter.store().stats();
         assert_eq!(stats.keys, 1_000_000);
         assert!(taken.bytes_current <= 64_000_000, "{taken:?}");
@@ -50,7 +51,7 @@ fn full_window_is_bounded_whatever_its_limit_and_is_freed_when_it_expires() {
         assert!(taken.bytes_current <= most, "{limit}: {taken:?}");
 
         clock.advance(HOUR);
-        let freed = measure(|| at_once(limiter.check_n("key", limit)).unwrap());
+        let freed = measure(|| _ = at_once(limiter.check_n("key", limit)).unwrap());
         assert!(taken.bytes_current + freed.bytes_current < 400, "{limit}: {freed:?}");
     }
 }
@@ -62,7 +63,8 @@ fn store_under_a_flood_holds_no_more_than_its_bytes() {
         .limit(SlidingWindow::new(5, HOUR))
         .store(MemoryStore::new().max_bytes(max_bytes));
     let limiter = limiter.build().unwrap();
-    let taken = measure(|| (0..60_000).for_each(|key: u64| at_once(limiter.check(key)).unwrap()));
+    let taken =
+        measure(|| (0..60_000).for_each(|key: u64| _ = at_once(limiter.check(key)).unwrap()));
     assert!(limiter.store().stats().evictions > 0);
     assert!(taken.bytes_current as usize <= max_bytes, "{taken:?}");
 }

@@ -9,7 +9,8 @@ use std::{cell::RefCell, io, sync::Once};
 use serde_json::{Value, json};
 use tower::Layer;
 use tower_quota::{
-    ClientIp, Key, KeyValue, ManualClock, MemoryStore, RequestIdLayer, SlidingWindow,
+    ClientIp, Key, KeyValue, ManualClock, MemoryStore, Plan, Policy, RateLimitLayer,
+    RequestIdLayer, SlidingWindow,
 };
 
 use crate::support::*;
@@ -210,4 +211,32 @@ fn credentials_are_in_no_event_and_no_debug_output() {
         note(format!("{events:?} {layers:?}"));
         assert!(!seen.lock().unwrap().contains("s3cr3t"));
     }
+}
+
+#[test]
+fn shadow_limit_reports_what_it_would_refuse_and_events_name_the_plan() {
+    let pro = Plan::new()
+        .limit(SlidingWindow::new(3, HOUR))
+        .limit(SlidingWindow::new(1, MINUTE).shadow());
+    let layer = RateLimitLayer::builder(Key::global())
+        .policy(Policy::new(Plan::unlimited()).plan("pro", pro));
+    let api = limited(layer.plan_by(|_| Some("pro")).clock(&ManualClock::new()));
+    let events = events(|| assert_eq!(api.admits(4, request()), 3));
+    let seen: Vec<_> = events
+        .iter()
+        .map(|event| json!([event["message"], event["plan"], event["limit"], event["retry_after"]]))
+        .collect();
+    let shadow = json!(["request would be refused", "pro", "window-60s", 60]);
+    assert_eq!(
+        seen,
+        [shadow.clone(), shadow, json!(["request refused", "pro", "window-3600s", 3_600])]
+    );
+}
+
+#[test]
+fn shadow_lockout_reports_what_it_would_refuse() {
+    let api = lockout(&ManualClock::new(), 1).shadow().build().unwrap().layer(Api::default());
+    let events = events(|| assert_eq!(api.statuses([keyed("wrong"), keyed("valid")]), [401, 200]));
+    assert_eq!(messages_at("WARN", &events), ["address would be locked out"]);
+    assert_eq!(messages_at("INFO", &events), ["request would be refused"]);
 }

@@ -34,16 +34,16 @@ pub(crate) struct Callers {
     count: u32,
     key_len: usize,
     seed: u64,
-    /// Adds whatever else the workload's requests have.
-    dress: fn(&mut Request<Body>),
+    /// Adds whatever else a caller's requests have.
+    dress: fn(&mut Request<Body>, u32),
 }
 
 impl Callers {
     pub(crate) fn new(count: u32, key_len: usize) -> Self {
-        Self { count, key_len, seed: 1, dress: |_| {} }
+        Self { count, key_len, seed: 1, dress: |_, _| {} }
     }
 
-    pub(crate) fn dressed(&self, dress: fn(&mut Request<Body>)) -> Self {
+    pub(crate) fn dressed(&self, dress: fn(&mut Request<Body>, u32)) -> Self {
         Self { dress, ..self.clone() }
     }
 
@@ -70,7 +70,7 @@ impl Callers {
         request.headers_mut().insert(API_KEY, key.clone());
         let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + caller), 4_100));
         request.extensions_mut().insert(ConnectInfo(peer));
-        (self.dress)(&mut request);
+        (self.dress)(&mut request, caller);
         request
     }
 }
@@ -107,6 +107,16 @@ pub(crate) struct Contender(Box<dyn FnMut(usize) -> Duration>);
 impl Contender {
     pub(crate) fn new(time_calls: impl FnMut(usize) -> Duration + 'static) -> Self {
         Self(Box::new(time_calls))
+    }
+
+    /// Keeps `resource` for as long as the contender lives.
+    #[cfg(feature = "persist")]
+    pub(crate) fn keeping(self, resource: impl Sized + 'static) -> Self {
+        let mut both = (self, resource);
+        Self::new(move |calls| {
+            let (contender, _) = &mut *black_box(&mut both);
+            contender.0(calls)
+        })
     }
 
     pub(crate) fn service<S, B>(mut service: S, callers: &Callers, expect: Expect) -> Self

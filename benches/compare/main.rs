@@ -1,8 +1,9 @@
 //! The time that each limiter adds to a request, side by side.
 //!
-//! `cargo bench` runs every row; `cargo bench -- window` runs those with that word in their name.
+//! `cargo bench --all-features` runs every row, and `-- window` after it runs those with that word in their name.
 
 mod harness;
+mod paid;
 mod peers;
 mod stress;
 
@@ -13,8 +14,8 @@ use http::{HeaderValue, Request, StatusCode, header::CONTENT_TYPE};
 use rate_net::Algorithm;
 use tower::Layer;
 use tower_quota::{
-    ClientIp, Headers, Key, Limit, Limiter, LockoutLayer, RateLimitLayer, RequestIdLayer,
-    SlidingWindow, TokenBucket,
+    ClientIp, Concurrency, Headers, Key, Limit, Limiter, LockoutLayer, RateLimitLayer,
+    RequestIdLayer, SlidingWindow, TokenBucket,
 };
 
 use crate::{
@@ -63,6 +64,26 @@ fn main() {
         }),
         ("Handle, full window of 1,000,000, all expiring", &|| stress::all_expiring(1_000_000)),
         ("Handle, new keys into a full store", &|| stress::flood()),
+        ("Fixed window", &|| paid::one_limit(paid::fixed_window(), callers)),
+        ("Fixed window, in shadow mode", &|| {
+            paid::one_limit(paid::fixed_window().shadow(), callers)
+        }),
+        ("Concurrency", &|| paid::one_limit(Concurrency::new(50), callers)),
+        ("Monthly cap", &|| paid::one_limit(paid::cap(), callers)),
+        ("Monthly cap, metered: reserve, add and settle", &|| paid::metered(callers)),
+        ("Credits", &|| paid::credits(callers)),
+        ("Bucket, cost from the request", &|| paid::cost(callers)),
+        ("Bucket, one of 100 plans", &|| paid::plans(callers)),
+        ("Bucket, after the policy is replaced", &|| paid::replaced(callers)),
+        ("Fixed window, one of 500 routes", &|| paid::routes(callers)),
+        #[cfg(feature = "persist")]
+        ("File: monthly cap", &|| paid::file::layer(callers)),
+        #[cfg(feature = "persist")]
+        ("File: handle's check of a monthly cap", &|| paid::file::handle(callers)),
+        #[cfg(feature = "persist")]
+        ("File: charging and writing each of 100,000 keys", &|| paid::file::write()),
+        #[cfg(feature = "persist")]
+        ("File: a lone top-up, until it is on the disk", &|| paid::file::top_up()),
     ];
     let filter =
         env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default().to_lowercase();
@@ -211,7 +232,7 @@ fn in_axum(callers: &Callers) -> Row {
 /// As tonic's server does, this clones the stack for each call. The routes are empty, and so
 /// answer `UNIMPLEMENTED` with the least work of their own.
 fn in_tonic(callers: &Callers) -> Row {
-    let callers = &callers.dressed(|request| {
+    let callers = &callers.dressed(|request, _| {
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     });
     macro_rules! around_routes {

@@ -89,7 +89,7 @@ pub(crate) fn flood() -> Row {
     let store = MemoryStore::new().max_keys(100_000);
     let limiter = Limiter::builder().limit(our_window()).store(store).build().unwrap();
     let mut keys = 0_u64..;
-    let mut call = move || at_once(limiter.check(keys.next().unwrap())).unwrap();
+    let mut call = move || _ = at_once(limiter.check(keys.next().unwrap())).unwrap();
     (0..100_000).for_each(|_| call());
     repeating(call)
 }

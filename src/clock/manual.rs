@@ -9,8 +9,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::Now;
-use crate::time::{CENTURY, Tick};
+use crate::time::{CENTURY, Now, Tick};
 
 /// 2026-01-01T00:00:00Z.
 const START: Duration = Duration::from_secs(1_767_225_600);

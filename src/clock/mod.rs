@@ -7,21 +7,12 @@ use std::time::Duration;
 
 pub use self::manual::ManualClock;
 use self::system::SystemClock;
-use crate::time::{Micros, Tick};
+use crate::time::{Now, Tick};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Clock {
     System(SystemClock),
     Manual(ManualClock),
-}
-
-/// One reading of both clocks.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Now {
-    /// For durations.
-    pub(crate) tick: Tick,
-    /// For dates: the time since the Unix epoch.
-    pub(crate) unix: Micros,
 }
 
 impl Clock {

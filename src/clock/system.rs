@@ -9,13 +9,13 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use super::Now;
-use crate::time::{Micros, Tick};
+use crate::time::{Micros, Now, Tick};
 
 /// How long the counter is trusted, and so the most that a bad counter can be wrong by.
 const TRUSTED_FOR: Micros = 100;
 
-static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+/// Ticks start at the date, so that there is one for a moment before this process, too.
+static ORIGIN: LazyLock<(Instant, Tick)> = LazyLock::new(|| (Instant::now(), Tick(unix_time())));
 
 thread_local! {
     /// The counter's value when this thread last asked the operating system, and the answer.
@@ -47,10 +47,13 @@ impl SystemClock {
 
 #[cold]
 fn set_anchor(count: u64) -> Now {
-    let now = Now {
-        tick: Tick(ORIGIN.elapsed().as_micros() as u64),
-        unix: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros,
-    };
+    let (started, first_tick) = *ORIGIN;
+    let now =
+        Now { tick: first_tick.plus(started.elapsed().as_micros() as Micros), unix: unix_time() };
     ANCHOR.set((count, now));
     now
+}
+
+fn unix_time() -> Micros {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros
 }

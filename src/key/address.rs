@@ -52,7 +52,7 @@ impl ClientAddr {
     }
 
     #[inline]
-    pub(crate) fn add_to(&self, fields: &mut Fields) {
+    pub(crate) fn add_to(&self, fields: &mut Fields<'_>) {
         match self.0 {
             Repr::V4(ip) => fields.add(b'a', &ip.octets()),
             Repr::V6(network) => fields.add(b'a', &network.addr().octets()),
@@ -71,14 +71,14 @@ impl From<IpAddr> for ClientAddr {
     }
 }
 
-/// Reads an address, or what `Display` wrote. The Layer's own prefix decides an IPv6 network's size.
+/// Reads an address, or what `Display` wrote.
 impl FromStr for ClientAddr {
     type Err = AddrParseError;
 
     fn from_str(text: &str) -> Result<Self, AddrParseError> {
         match (text, text.parse::<Ipv6Net>()) {
             ("unknown", _) => Ok(Self::UNKNOWN),
-            (_, Ok(network)) => Ok(Self(Repr::V6(network.addr().into()))),
+            (_, Ok(network)) => Ok(Self(Repr::V6(network.trunc()))),
             _ => text.parse::<IpAddr>().map(Self::from),
         }
     }

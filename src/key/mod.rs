@@ -27,12 +27,11 @@ pub(crate) use self::{
     client_ip::Resolver,
     exempt::Exemptions,
     peer::{NO_PEER_FIX, peer_ip},
-    route::{matched_path, method_name},
+    route::{Endpoint, Route, RouteTable, matched_path, method_name},
     source::{NoKey, Source},
 };
 use self::{
     credential::Place,
-    route::RouteTable,
     source::{Closure, Kind},
 };
 use crate::BuildError;
@@ -151,7 +150,11 @@ impl Key {
     /// let key = Key::bearer().and(endpoint);
     /// ```
     pub fn route_in(routes: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self::new(RouteTable::new(routes).map(Kind::Route))
+        let table = routes.into_iter().try_fold(RouteTable::new(), |mut table, text| {
+            let route = Route::parse("Key::route_in", text.as_ref())?;
+            table.insert("Key::route_in", &route, route.to_string()).map(|()| table)
+        });
+        Self::new(table.map(Kind::Route))
     }
 
     /// One key for all requests.

@@ -1,6 +1,6 @@
 //! Which route a request is for. The caller's own path and method never become a key.
 
-use std::collections::HashMap;
+use std::fmt;
 
 use http::Method;
 
@@ -23,14 +23,14 @@ pub(crate) fn matched_path<'a>(request: RequestHead<'a>) -> Option<&'a str> {
 
 /// HEAD runs the GET handler, so it counts as GET.
 #[inline]
-pub(crate) fn method_name(method: &Method) -> &str {
-    if method == Method::HEAD { "GET" } else { method.as_str() }
+pub(crate) fn method_name(method: &str) -> &str {
+    if method == "HEAD" { "GET" } else { method }
 }
 
 /// `GET /users/{id}`, from axum's own routing.
 #[cfg(feature = "axum")]
 pub(super) fn axum_route(request: RequestHead<'_>) -> Option<String> {
-    let method = match method_name(request.method()) {
+    let method = match method_name(request.method().as_str()) {
         known @ ("GET" | "POST" | "PUT" | "PATCH" | "DELETE" | "OPTIONS" | "TRACE" | "CONNECT"
         | "QUERY") => known,
         _ => "OTHER",
@@ -38,57 +38,111 @@ pub(super) fn axum_route(request: RequestHead<'_>) -> Option<String> {
     Some([method, " ", matched_path(request)?].concat())
 }
 
-/// Routes that the user listed, such as `GET /users/{id}` or `/package.Service/Method`.
-#[derive(Clone, Debug)]
-pub(super) struct RouteTable {
-    by_method: Vec<(String, matchit::Router<String>)>,
-    any_method: matchit::Router<String>,
+/// A route as the user lists it: `GET /users/{id}`, or `/package.Service/Method` for any method.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
+    method: Option<String>,
+    template: String,
 }
 
-impl RouteTable {
-    pub(super) fn new(
-        routes: impl IntoIterator<Item = impl AsRef<str>>,
-    ) -> Result<Self, BuildError> {
-        let mut by_method = HashMap::<String, matchit::Router<String>>::new();
-        let mut any_method = matchit::Router::new();
-        for route in routes {
-            let route = route.as_ref();
-            let invalid = |problem: &dyn std::fmt::Display| {
-                BuildError::new("Key::route_in", format!("{route:?}: {problem}"))
-            };
-            let (router, name, path) = match route.split_whitespace().collect::<Vec<_>>()[..] {
-                [path] if path.starts_with('/') => (&mut any_method, path.to_owned(), path),
-                [method, path] if path.starts_with('/') => {
-                    let method =
-                        method.to_ascii_uppercase().parse().map_err(|error| invalid(&error))?;
-                    let method = method_name(&method);
-                    (
-                        by_method.entry(method.to_owned()).or_default(),
-                        format!("{method} {path}"),
-                        path,
-                    )
-                }
-                _ => {
-                    return Err(invalid(
-                        &"a route is like `GET /users/{id}` or `/package.Service/Method`",
-                    ));
-                }
-            };
-            if path.contains("/:") || path.contains("/*") {
-                return Err(invalid(&"write a parameter as `{id}`, and a wildcard as `{*rest}`"));
+/// What is looked up among routes.
+#[derive(Clone, Copy)]
+pub(crate) struct Endpoint<'a> {
+    method: &'a str,
+    path: &'a str,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct RouteTable<T> {
+    by_method: Vec<(String, matchit::Router<T>)>,
+    any_method: matchit::Router<T>,
+}
+
+impl Route {
+    pub(crate) fn parse(setting: &'static str, text: &str) -> Result<Self, BuildError> {
+        let invalid = |problem: &str| BuildError::new(setting, format!("{text:?}: {problem}"));
+        let (method, template) = match text.split_whitespace().collect::<Vec<_>>()[..] {
+            [path] if path.starts_with('/') => (None, path),
+            [method, path] if path.starts_with('/') => {
+                let method = method.to_ascii_uppercase();
+                method.parse::<Method>().map_err(|_| invalid("that is not a method"))?;
+                (Some(method_name(&method).to_owned()), path)
             }
-            router.insert(path, name).map_err(|error| invalid(&error))?;
+            _ => {
+                return Err(invalid(
+                    "a route is like `GET /users/{id}` or `/package.Service/Method`",
+                ));
+            }
+        };
+        if template.contains("/:") || template.contains("/*") {
+            return Err(invalid("write a parameter as `{id}`, and a wildcard as `{*rest}`"));
         }
-        Ok(Self { by_method: by_method.into_iter().collect(), any_method })
+        if template.contains(['?', '#']) {
+            return Err(invalid("a route has no query or fragment"));
+        }
+        Ok(Self { method, template: template.to_owned() })
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.method {
+            Some(method) => write!(f, "{method} {}", self.template),
+            None => f.write_str(&self.template),
+        }
+    }
+}
+
+impl<'a> Endpoint<'a> {
+    /// The path is the whole of what the caller asked for, also inside a nested axum router.
+    #[inline]
+    pub(crate) fn of(request: RequestHead<'a>) -> Self {
+        let uri = request.uri();
+        #[cfg(feature = "axum")]
+        let uri = request.extensions().get().map_or(uri, |axum::extract::OriginalUri(whole)| whole);
+        Self { method: method_name(request.method().as_str()), path: uri.path() }
     }
 
-    pub(super) fn find(&self, request: RequestHead<'_>) -> &str {
-        let method = method_name(request.method());
-        let routers =
-            self.by_method.iter().filter(|(name, _)| name == method).map(|(_, router)| router);
-        routers
-            .chain([&self.any_method])
-            .find_map(|router| router.at(request.uri().path()).ok())
-            .map_or(UNMATCHED, |found| found.value)
+    /// A route's own text finds that route, since a parameter matches its own name.
+    pub(crate) fn parse(text: &'a str) -> Self {
+        let (method, path) = text.split_once(' ').unwrap_or(("", text));
+        Self { method: method_name(method), path }
+    }
+}
+
+impl<T> RouteTable<T> {
+    pub(crate) fn new() -> Self {
+        Self { by_method: Vec::new(), any_method: matchit::Router::new() }
+    }
+
+    pub(crate) fn insert(
+        &mut self,
+        setting: &'static str,
+        route: &Route,
+        value: T,
+    ) -> Result<(), BuildError> {
+        let router = match &route.method {
+            None => &mut self.any_method,
+            Some(method) => {
+                let at =
+                    self.by_method.iter().position(|(known, _)| known == method).unwrap_or_else(
+                        || {
+                            self.by_method.push((method.clone(), matchit::Router::new()));
+                            self.by_method.len() - 1
+                        },
+                    );
+                &mut self.by_method[at].1
+            }
+        };
+        router
+            .insert(&route.template, value)
+            .map_err(|error| BuildError::new(setting, format!("\"{route}\": {error}")))
+    }
+
+    /// A route with the request's method comes before one for any method.
+    pub(crate) fn find(&self, endpoint: Endpoint<'_>) -> Option<&T> {
+        let with_method = self.by_method.iter().find(|(method, _)| method == endpoint.method);
+        let at = |router| matchit::Router::at(router, endpoint.path).ok().map(|found| found.value);
+        with_method.and_then(|(_, router)| at(router)).or_else(|| at(&self.any_method))
     }
 }

@@ -9,7 +9,7 @@ use super::{
     client_ip::Resolver,
     credential::{self, Conflict, Found, Place},
     peer::NO_PEER_FIX,
-    route::RouteTable,
+    route::{Endpoint, RouteTable, UNMATCHED},
 };
 
 pub(super) type ReadFn = dyn for<'a> Fn(RequestHead<'a>) -> Option<KeyValue<'a>> + Send + Sync;
@@ -30,7 +30,7 @@ pub(super) enum Kind {
     },
     #[cfg(feature = "axum")]
     AxumRoute,
-    Route(RouteTable),
+    Route(RouteTable<String>),
     Global,
     And(Box<(Source, Source)>),
     Or(Box<(Source, Source)>),
@@ -74,9 +74,12 @@ impl Source {
             Kind::Closure { read, fix } => (read.0)(request)
                 .ok_or(fix.as_deref().map_or(NoKey::Absent, |fix| NoKey::Miswired { fix })),
             #[cfg(feature = "axum")]
-            Kind::AxumRoute => Ok(super::route::axum_route(request)
-                .map_or(super::route::UNMATCHED.into(), KeyValue::from)),
-            Kind::Route(table) => Ok(table.find(request).into()),
+            Kind::AxumRoute => {
+                Ok(super::route::axum_route(request).map_or(UNMATCHED.into(), KeyValue::from))
+            }
+            Kind::Route(table) => {
+                Ok(table.find(Endpoint::of(request)).map_or(UNMATCHED, String::as_str).into())
+            }
             Kind::Global => Ok(KeyValue::shared()),
             Kind::And(parts) => match (parts.0.read(request), parts.1.read(request)) {
                 (Ok(first), Ok(second)) => Ok(first.and(second)),

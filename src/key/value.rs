@@ -80,7 +80,7 @@ impl<'a> KeyValue<'a> {
         })
     }
 
-    fn add_to(&self, fields: &mut Fields, ipv6_prefix: u8) {
+    fn add_to(&self, fields: &mut Fields<'_>, ipv6_prefix: u8) {
         match &self.0 {
             Value::Text(_) | Value::Number(_) | Value::Uuid(_) => {
                 self.with_text(|text| fields.add(b't', text));

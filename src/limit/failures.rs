@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::sliding_window::{Hits, Window};
+use super::{
+    Moment,
+    rule::Arithmetic,
+    sliding_window::{Hits, Window},
+};
 use crate::{
     BuildError, KeyDigest,
     error::checked_period,
@@ -24,11 +28,17 @@ pub(crate) struct FailureRule {
 #[derive(Debug)]
 pub(crate) struct Failures {
     hits: Hits,
-    locked_until: Tick,
+    pub(crate) locks: LockHistory,
+}
+
+/// The part of a record that is worth keeping across a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LockHistory {
+    pub(crate) locked_until: Tick,
     /// When the last lock ended or was lifted. Requests admitted before then do not count.
-    counted_from: Tick,
+    pub(crate) counted_from: Tick,
     /// Locks earned in a row.
-    offences: u32,
+    pub(crate) offences: u32,
 }
 
 /// Whether an address may call.
@@ -62,9 +72,9 @@ impl FailureRule {
 
     #[inline]
     pub(crate) fn access(&self, record: &Failures, now: Tick) -> Access {
-        match record.locked_until.since(now) {
+        match record.locks.locked_until.since(now) {
             0 => {
-                let count = self.window.used(&record.hits, now);
+                let count = self.window.used(&record.hits, Moment::at(now));
                 Access::Open { failures_left: self.window.limit.saturating_sub(count).max(1) }
             }
             wait => Access::Locked { wait },
@@ -74,62 +84,66 @@ impl FailureRule {
     /// Counts the failure of a request that was let in at `admitted`.
     /// Returns the cooldown if this locks the address.
     pub(crate) fn count(&self, record: &mut Failures, now: Tick, admitted: Tick) -> Option<Micros> {
-        if admitted < record.counted_from {
+        if admitted < record.locks.counted_from {
             return None;
         }
         let now = now.max(record.hits.latest());
-        self.window.commit(&mut record.hits, now, 1);
-        if self.window.used(&record.hits, now) < self.window.limit {
+        self.window.commit(&mut record.hits, Moment::at(now), 1);
+        if self.window.used(&record.hits, Moment::at(now)) < self.window.limit {
             return None;
         }
         let offences = self.offences(record, now);
         let doubled = self.cooldown.saturating_mul(2_u64.saturating_pow(offences));
         let cooldown = doubled.min(self.cap.unwrap_or(self.cooldown));
         record.lock(now.plus(cooldown));
-        record.offences = offences.saturating_add(1);
+        record.locks.offences = offences.saturating_add(1);
         Some(cooldown)
     }
 
     /// The failures that forgetting this record would forgive.
     pub(crate) fn used(&self, record: &Failures, now: Tick) -> u64 {
         let earlier = self.window.limit.saturating_mul(self.offences(record, now).into());
-        earlier.saturating_add(self.window.used(&record.hits, now))
+        earlier.saturating_add(self.window.used(&record.hits, Moment::at(now)))
     }
 
     pub(crate) fn expires_at(&self, record: &Failures) -> Tick {
         // A record outlives its lock, to know late verdicts and repeat offenders.
         let memory = self.window.length.max(self.cap.unwrap_or(0));
-        let lock_forgotten = match record.counted_from {
+        let lock_forgotten = match record.locks.counted_from {
             Tick(0) => Tick(0),
             ended => ended.plus(memory),
         };
-        self.window.expires_at(&record.hits).max(lock_forgotten)
+        self.window.expires_at(&record.hits, Moment::default()).max(lock_forgotten)
     }
 
     /// An address that stays unlocked for as long as the cap is a first offender again.
     fn offences(&self, record: &Failures, now: Tick) -> u32 {
         match self.cap {
-            Some(cap) if now.since(record.counted_from) < cap => record.offences,
+            Some(cap) if now.since(record.locks.counted_from) < cap => record.locks.offences,
             _ => 0,
         }
     }
 }
 
-impl Failures {
+impl LockHistory {
     pub(crate) const NONE: Self =
-        Self { hits: Hits::NONE, locked_until: Tick(0), counted_from: Tick(0), offences: 0 };
+        Self { locked_until: Tick(0), counted_from: Tick(0), offences: 0 };
+}
+
+impl Failures {
+    pub(crate) const NONE: Self = Self::after(LockHistory::NONE);
+
+    /// A record with no recent failures.
+    pub(crate) const fn after(locks: LockHistory) -> Self {
+        Self { hits: Hits::NONE, locks }
+    }
 
     pub(crate) fn lock(&mut self, until: Tick) {
-        *self = Self {
-            locked_until: until,
-            counted_from: until,
-            offences: self.offences,
-            ..Self::NONE
-        };
+        *self = Self::after(LockHistory { locked_until: until, counted_from: until, ..self.locks });
     }
 
     pub(crate) fn lift(&mut self, now: Tick) {
-        *self = Self { counted_from: now, ..Self::NONE };
+        *self = Self::after(LockHistory { counted_from: now, ..LockHistory::NONE });
     }
 
     pub(crate) fn heap_bytes(&self) -> usize {

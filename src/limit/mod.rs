@@ -3,61 +3,88 @@
 //! Nothing here knows of HTTP, clocks or locks. Each operation is given a key's state and the
 //! time, which must not be earlier than [`State::latest`].
 
+mod concurrency;
+mod credits;
 mod failures;
+mod fixed_window;
+mod options;
 mod rule;
 mod sliding_window;
+mod statuses;
 mod token_bucket;
+mod usage_cap;
 
 use std::time::Duration;
 
-pub(crate) use self::{
-    failures::{Access, FailureRule, Failures},
-    rule::{Fit, Rule, Standing, State},
+use self::options::Options;
+#[cfg(feature = "persist")]
+pub(crate) use self::usage_cap::PeriodUsage;
+pub use self::{
+    concurrency::Concurrency, credits::Credits, fixed_window::FixedWindow, options::Limit,
+    sliding_window::SlidingWindow, token_bucket::TokenBucket, usage_cap::UsageCap,
 };
-pub use self::{sliding_window::SlidingWindow, token_bucket::TokenBucket};
-use crate::{BuildError, error::checked_name};
+pub(crate) use self::{
+    credits::Balance,
+    failures::{Access, FailureRule, Failures, LockHistory},
+    rule::{Class, Fit, Rule, Standing, State, room},
+};
+use crate::{
+    BuildError,
+    time::{Micros, Now, Tick},
+};
 
-/// The largest count or burst: the most that the IETF header fields can carry.
+/// The largest count, burst or balance: the most that the IETF header fields can carry.
 pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
 
-/// Any kind of limit. [`SlidingWindow`] and [`TokenBucket`] convert into it.
-#[derive(Clone, Debug)]
-pub struct Limit {
-    name: Option<String>,
-    kind: Kind,
+/// A time, and where one key's months begin.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Moment {
+    pub(crate) tick: Tick,
+    pub(crate) unix: Micros,
+    /// The key's own billing day, if it has one.
+    pub(crate) billing_day: Option<u8>,
 }
 
-#[derive(Clone, Debug)]
-enum Kind {
-    Window { limit: u64, window: Duration },
-    Bucket { count: u64, period: Duration, burst: u64 },
+impl Moment {
+    #[inline]
+    pub(crate) fn new(Now { tick, unix }: Now, billing_day: Option<u8>) -> Self {
+        Self { tick, unix, billing_day }
+    }
+
+    /// For limits that have no use for the date.
+    #[inline]
+    pub(crate) fn at(tick: Tick) -> Self {
+        Self { tick, ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn not_before(self, tick: Tick) -> Self {
+        Self { tick: self.tick.max(tick), ..self }
+    }
 }
 
-impl Limit {
-    /// Checks the settings. `scope` turns the limit's identity into the address of its state.
-    pub(crate) fn into_rule(
-        self,
-        scope: impl FnOnce(&str) -> crate::KeyDigest,
-    ) -> Result<Rule, BuildError> {
-        let (algorithm, kind, count, period) = match self.kind {
-            Kind::Window { limit, window } => {
-                let settings = ("SlidingWindow limit", "SlidingWindow window");
-                let algorithm = sliding_window::Window::new(limit, window, settings)?;
-                (rule::Algorithm::Window(algorithm), "window", limit, window)
-            }
-            Kind::Bucket { count, period, burst } => {
-                let algorithm = token_bucket::Bucket::new(count, period, burst)?;
-                (rule::Algorithm::Bucket(algorithm), "bucket", count, period)
-            }
-        };
-        let shape = format!("{kind}-{}", spell(period));
-        let name = match self.name {
-            Some(name) => checked_name("limit name", name)?,
-            None => shape.clone(),
-        };
-        // State means nothing under another kind or period, so those are part of its address.
-        let scope = scope(&format!("{name}/{shape}"));
-        Ok(Rule { name, scope, count, period, algorithm })
+/// How a limit describes itself.
+#[derive(Debug)]
+pub(crate) struct Terms {
+    /// Its kind and period, such as `window-3600s`. State means nothing under another shape.
+    shape: String,
+    /// The count that the user gave. Credits have none.
+    pub(crate) count: Option<u64>,
+    /// The period that the count is for, if it has a fixed length.
+    pub(crate) period: Option<Duration>,
+}
+
+impl Terms {
+    fn timed(kind: &str, count: u64, period: Duration) -> Self {
+        Self {
+            shape: format!("{kind}-{}", spell(period)),
+            count: Some(count),
+            period: Some(period),
+        }
+    }
+
+    fn untimed(shape: &str, count: Option<u64>) -> Self {
+        Self { shape: shape.into(), count, period: None }
     }
 }
 
@@ -66,6 +93,12 @@ fn checked_count(setting: &'static str, count: u64) -> Result<u64, BuildError> {
         return Err(BuildError::new(setting, format!("{count} is more than {MAX_COUNT}")));
     }
     Ok(count)
+}
+
+/// Stops at twice the largest limit, so that no overdraft can overflow a sum of counts.
+#[inline]
+fn add_units(used: u64, cost: u64) -> u64 {
+    used.saturating_add(cost).min(2 * MAX_COUNT)
 }
 
 /// Writes `period` in the largest unit that leaves no fraction: `3600s`, `50ms`.

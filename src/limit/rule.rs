@@ -1,15 +1,42 @@
 //! One face for every kind of limit, so that stores need not tell them apart.
 
-use std::time::Duration;
-
 use super::{
+    Moment, Terms,
+    concurrency::Slots,
+    credits::{Balance, Prepaid},
+    fixed_window::{Fixed, Opening},
     sliding_window::{Hits, Window},
+    statuses::Statuses,
     token_bucket::{Bucket, Debt},
+    usage_cap::{Cap, PeriodUsage},
 };
 use crate::{
     KeyDigest,
     time::{Micros, Tick},
 };
+
+/// What each kind of limit works out.
+pub(super) trait Arithmetic {
+    /// What one key has used.
+    type Usage;
+
+    /// The most units that can pass at once.
+    fn capacity(&self, usage: &Self::Usage) -> u64;
+
+    /// Asked only of a cost that is within the capacity.
+    fn check(&self, usage: &Self::Usage, now: Moment, cost: u64) -> Fit;
+
+    /// Charges `cost`, whether or not it fits.
+    fn commit(&self, usage: &mut Self::Usage, now: Moment, cost: u64);
+
+    /// Gives back `units` of the charge made at `stamp`.
+    fn refund(&self, usage: &mut Self::Usage, now: Moment, stamp: Moment, units: u64);
+
+    /// From when `usage` can be forgotten without changing any answer.
+    fn expires_at(&self, usage: &Self::Usage, now: Moment) -> Tick;
+
+    fn used(&self, usage: &Self::Usage, now: Moment) -> u64;
+}
 
 /// A limit whose settings have been checked.
 #[derive(Debug)]
@@ -17,9 +44,12 @@ pub(crate) struct Rule {
     pub(crate) name: String,
     /// Keeps this limit's state apart from that of other limits and Layers.
     pub(crate) scope: KeyDigest,
-    /// The rate as the user gave it: `count` for each `period`.
-    pub(crate) count: u64,
-    pub(crate) period: Duration,
+    pub(crate) terms: Terms,
+    pub(crate) class: Class,
+    pub(crate) is_shadow: bool,
+    pub(crate) is_metered: bool,
+    /// The HTTP statuses that give the charge back.
+    pub(crate) refund_on: Statuses,
     pub(super) algorithm: Algorithm,
 }
 
@@ -27,6 +57,10 @@ pub(crate) struct Rule {
 pub(super) enum Algorithm {
     Window(Window),
     Bucket(Bucket),
+    Fixed(Fixed),
+    Slots(Slots),
+    Cap(Cap),
+    Credits(Prepaid),
 }
 
 /// What one key has used of one limit.
@@ -34,6 +68,20 @@ pub(super) enum Algorithm {
 pub(crate) enum State {
     Window(Hits),
     Bucket(Debt),
+    Fixed(Opening),
+    Slots(u64),
+    Cap(PeriodUsage),
+    Credits(Balance),
+}
+
+/// The ways in which kinds of limit differ, outside their arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Windows and buckets: the only state that a full store may forget.
+    Rate,
+    Concurrency,
+    Cap,
+    Credits,
 }
 
 /// When a cost fits. A later answer is the greater.
@@ -41,15 +89,18 @@ pub(crate) enum State {
 pub(crate) enum Fit {
     Now,
     After(Micros),
+    /// Not by waiting.
     Never,
 }
 
 /// Where a key stands under one limit.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Standing {
+    pub(crate) capacity: u64,
+    /// More than the capacity, in an overdraft.
     pub(crate) used: u64,
-    /// The time until one more unit is free; zero if all are.
-    pub(crate) rises_in: Micros,
+    /// The time until one more unit is free: zero if all are, and the maximum if time frees none.
+    rises_in: Micros,
 }
 
 /// Evaluates `$body` with `$limit` and `$usage` bound to the concrete algorithm and its state.
@@ -58,62 +109,50 @@ macro_rules! with_kind {
         match (&$rule.algorithm, $state) {
             (Algorithm::Window($limit), State::Window($usage)) => $body,
             (Algorithm::Bucket($limit), State::Bucket($usage)) => $body,
+            (Algorithm::Fixed($limit), State::Fixed($usage)) => $body,
+            (Algorithm::Slots($limit), State::Slots($usage)) => $body,
+            (Algorithm::Cap($limit), State::Cap($usage)) => $body,
+            (Algorithm::Credits($limit), State::Credits($usage)) => $body,
             _ => unreachable!("the address of a state includes its kind"),
         }
     };
 }
 
 impl Rule {
-    /// The most units that can pass at once.
-    #[inline]
-    pub(crate) fn capacity(&self) -> u64 {
-        match &self.algorithm {
-            Algorithm::Window(window) => window.limit,
-            Algorithm::Bucket(bucket) => bucket.burst,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn remaining(&self, standing: Standing) -> u64 {
-        self.capacity().saturating_sub(standing.used)
-    }
-
     /// The state of a key that has used nothing.
-    #[inline]
-    pub(crate) fn unused(&self) -> &'static State {
-        match self.algorithm {
-            Algorithm::Window(_) => &State::Window(Hits::NONE),
-            Algorithm::Bucket(_) => &State::Bucket(Debt::NONE),
-        }
-    }
-
     pub(crate) fn new_state(&self) -> State {
         match self.algorithm {
             Algorithm::Window(_) => State::Window(Hits::NONE),
             Algorithm::Bucket(_) => State::Bucket(Debt::NONE),
+            Algorithm::Fixed(_) => State::Fixed(Opening::NONE),
+            Algorithm::Slots(_) => State::Slots(0),
+            Algorithm::Cap(_) => State::Cap(PeriodUsage::NONE),
+            Algorithm::Credits(_) => State::Credits(Balance::NONE),
         }
+    }
+
+    /// What a request of this `cost` is charged. It takes one slot, whatever it costs.
+    #[inline]
+    pub(crate) fn units(&self, cost: u64) -> u64 {
+        if self.class == Class::Concurrency { 1 } else { cost }
     }
 
     #[inline(always)]
-    pub(crate) fn check(&self, state: &State, now: Tick, cost: u64) -> Fit {
-        // Even a free request counts as one here: a limit of zero refuses everything.
-        if cost.max(1) > self.capacity() {
-            return Fit::Never;
-        }
-        match with_kind!(self, state, |limit, usage| limit.wait(usage, now, cost)) {
-            0 => Fit::Now,
-            wait => Fit::After(wait),
-        }
+    pub(crate) fn check(&self, state: &State, now: Moment, units: u64) -> Fit {
+        with_kind!(self, state, |limit, usage| {
+            // Even a free request counts as one here: a limit of zero refuses everything.
+            let can_fit = units.max(1) <= limit.capacity(usage) || self.class == Class::Credits;
+            if can_fit { limit.check(usage, now, units) } else { Fit::Never }
+        })
     }
 
-    /// Charges `cost`, whether or not it fits.
     #[inline(always)]
-    pub(crate) fn commit(&self, state: &mut State, now: Tick, cost: u64) {
-        with_kind!(self, state, |limit, usage| limit.commit(usage, now, cost));
+    pub(crate) fn commit(&self, state: &mut State, now: Moment, units: u64) {
+        with_kind!(self, state, |limit, usage| limit.commit(usage, now, units));
     }
 
-    /// Corrects a charge made at `stamp` by `delta` units.
-    pub(crate) fn settle(&self, state: &mut State, now: Tick, stamp: Tick, delta: i64) {
+    /// Corrects a charge made at `stamp` by `delta` units. More is charged now, even past the limit.
+    pub(crate) fn settle(&self, state: &mut State, now: Moment, stamp: Moment, delta: i64) {
         let units = delta.unsigned_abs();
         if delta < 0 {
             with_kind!(self, state, |limit, usage| limit.refund(usage, now, stamp, units));
@@ -122,26 +161,76 @@ impl Rule {
         }
     }
 
-    /// From when `state` says no more than [`unused`](Self::unused) does.
-    pub(crate) fn expires_at(&self, state: &State) -> Tick {
-        with_kind!(self, state, |limit, usage| limit.expires_at(usage))
+    pub(crate) fn expires_at(&self, state: &State, now: Moment) -> Tick {
+        with_kind!(self, state, |limit, usage| limit.expires_at(usage, now))
     }
 
     #[inline]
-    pub(crate) fn used(&self, state: &State, now: Tick) -> u64 {
+    pub(crate) fn used(&self, state: &State, now: Moment) -> u64 {
         with_kind!(self, state, |limit, usage| limit.used(usage, now))
     }
 
-    #[inline]
-    pub(crate) fn standing(&self, state: &State, now: Tick) -> Standing {
+    pub(crate) fn standing(&self, state: &State, now: Moment) -> Standing {
+        let capacity = with_kind!(self, state, |limit, usage| limit.capacity(usage));
         let used = self.used(state, now);
-        let one_more = self.capacity().saturating_sub(used) + 1;
-        let rises_in = match self.check(state, now, one_more) {
-            Fit::After(wait) => wait,
-            Fit::Now | Fit::Never => 0,
+        let rises_in = match (self.class, self.check(state, now, capacity.saturating_sub(used) + 1))
+        {
+            (Class::Concurrency | Class::Credits, _) => Micros::MAX,
+            (_, Fit::After(wait)) => wait,
+            (_, Fit::Now | Fit::Never) => 0,
         };
-        Standing { used, rises_in }
+        Standing { capacity, used, rises_in }
     }
+}
+
+impl Algorithm {
+    pub(super) fn class(&self) -> Class {
+        match self {
+            Self::Window(_) | Self::Bucket(_) | Self::Fixed(_) => Class::Rate,
+            Self::Slots(_) => Class::Concurrency,
+            Self::Cap(_) => Class::Cap,
+            Self::Credits(_) => Class::Credits,
+        }
+    }
+}
+
+impl Class {
+    /// Whether its state is money, which a restart must not erase.
+    #[inline]
+    pub(crate) fn is_durable(self) -> bool {
+        matches!(self, Self::Cap | Self::Credits)
+    }
+}
+
+impl Fit {
+    #[inline]
+    pub(super) fn after(wait: Micros) -> Self {
+        if wait == 0 { Self::Now } else { Self::After(wait) }
+    }
+}
+
+impl Standing {
+    #[inline]
+    pub(crate) fn remaining(&self) -> u64 {
+        self.capacity.saturating_sub(self.used)
+    }
+
+    /// `None` if it is not time that gives units back.
+    #[inline]
+    pub(crate) fn rises_in(&self) -> Option<Micros> {
+        Some(self.rises_in).filter(|&wait| wait != Micros::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn room(&self) -> impl Ord + use<> {
+        room(self.remaining(), self.rises_in())
+    }
+}
+
+/// Least for the tightest. Of limits with as little left, the last to rise lets one more pass.
+#[inline]
+pub(crate) fn room(remaining: u64, rises: Option<u64>) -> impl Ord {
+    (remaining, std::cmp::Reverse(rises.unwrap_or(u64::MAX)))
 }
 
 impl State {
@@ -151,6 +240,19 @@ impl State {
         match self {
             Self::Window(hits) => hits.latest(),
             Self::Bucket(debt) => debt.latest(),
+            Self::Fixed(opening) => opening.latest(),
+            Self::Slots(_) | Self::Cap(_) | Self::Credits(_) => Tick(0),
+        }
+    }
+
+    /// Forgives what has been used. Held slots and a balance are not usage, and stay.
+    pub(crate) fn reset(&mut self, now: Moment) {
+        match self {
+            Self::Window(hits) => *hits = Hits::NONE,
+            Self::Bucket(debt) => *debt = Debt::NONE,
+            Self::Fixed(opening) => *opening = Opening::NONE,
+            Self::Cap(usage) => usage.reset(now),
+            Self::Slots(_) | Self::Credits(_) => {}
         }
     }
 
@@ -158,7 +260,7 @@ impl State {
     pub(crate) fn heap_bytes(&self) -> usize {
         match self {
             Self::Window(hits) => hits.heap_bytes(),
-            Self::Bucket(_) => 0,
+            _ => 0,
         }
     }
 }

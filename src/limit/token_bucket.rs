@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Kind, Limit, checked_count};
+use super::{
+    Fit, Moment, Options, Terms, checked_count,
+    rule::{Algorithm, Arithmetic},
+};
 use crate::{
     BuildError,
     error::{MAX_PERIOD, checked_period},
@@ -24,16 +27,16 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TokenBucket {
-    name: Option<String>,
     count: u64,
     period: Duration,
     burst: u64,
+    pub(super) options: Options,
 }
 
 impl TokenBucket {
     /// Refills `count` tokens in each `period`. A count of 0 refuses everything.
     pub fn new(count: u64, period: Duration) -> Self {
-        Self { name: None, count, period, burst: count }
+        Self { count, period, burst: count, options: Options::default() }
     }
 
     /// Sets how many tokens the bucket holds. The default is the count.
@@ -41,15 +44,9 @@ impl TokenBucket {
         Self { burst, ..self }
     }
 
-    /// Names the limit in headers, logs and usage. The default is like `bucket-1s`.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-}
-
-impl From<TokenBucket> for Limit {
-    fn from(TokenBucket { name, count, period, burst }: TokenBucket) -> Self {
-        Self { name, kind: Kind::Bucket { count, period, burst } }
+    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+        let bucket = Bucket::new(self.count, self.period, self.burst)?;
+        Ok((Algorithm::Bucket(bucket), Terms::timed("bucket", self.count, self.period)))
     }
 }
 
@@ -64,7 +61,7 @@ impl From<governor::Quota> for TokenBucket {
 /// Nothing is ever rounded, so nothing drifts.
 #[derive(Debug)]
 pub(super) struct Bucket {
-    pub(super) burst: u64,
+    burst: u64,
     parts_per_token: u64,
     parts_per_micro: u64,
 }
@@ -81,7 +78,7 @@ pub(crate) struct Debt {
 }
 
 impl Bucket {
-    pub(super) fn new(count: u64, period: Duration, burst: u64) -> Result<Self, BuildError> {
+    fn new(count: u64, period: Duration, burst: u64) -> Result<Self, BuildError> {
         let count = checked_count("TokenBucket count", count)?;
         let burst = checked_count("TokenBucket burst", burst)?;
         let micros = checked_period("TokenBucket period", period)?;
@@ -105,34 +102,6 @@ impl Bucket {
     }
 
     #[inline]
-    pub(super) fn wait(&self, debt: &Debt, now: Tick, cost: u64) -> Micros {
-        match (self.owed(debt, now) + self.parts(cost)).saturating_sub(self.parts(self.burst)) {
-            0 => 0,
-            excess => self.time_to_refill(excess),
-        }
-    }
-
-    #[inline]
-    pub(super) fn commit(&self, debt: &mut Debt, now: Tick, cost: u64) {
-        *debt = Debt::new(now, self.owed(debt, now) + self.parts(cost));
-    }
-
-    /// What has refilled since the charge may be those very tokens, so it is not given twice.
-    pub(super) fn refund(&self, debt: &mut Debt, now: Tick, stamp: Tick, units: u64) {
-        let due = self.parts(units).saturating_sub(self.refill(now.since(stamp)));
-        *debt = Debt::new(now, self.owed(debt, now).saturating_sub(due));
-    }
-
-    pub(super) fn expires_at(&self, debt: &Debt) -> Tick {
-        debt.latest().plus(self.time_to_refill(debt.parts()))
-    }
-
-    #[inline]
-    pub(super) fn used(&self, debt: &Debt, now: Tick) -> u64 {
-        div_ceil(self.owed(debt, now), self.parts_per_token)
-    }
-
-    #[inline]
     fn owed(&self, debt: &Debt, now: Tick) -> u128 {
         debt.parts().saturating_sub(self.refill(now.since(debt.latest())))
     }
@@ -150,6 +119,44 @@ impl Bucket {
     #[inline]
     fn time_to_refill(&self, parts: u128) -> Micros {
         div_ceil(parts, self.parts_per_micro).min(CENTURY)
+    }
+}
+
+impl Arithmetic for Bucket {
+    type Usage = Debt;
+
+    #[inline]
+    fn capacity(&self, _: &Debt) -> u64 {
+        self.burst
+    }
+
+    #[inline]
+    fn check(&self, debt: &Debt, now: Moment, cost: u64) -> Fit {
+        match (self.owed(debt, now.tick) + self.parts(cost)).saturating_sub(self.parts(self.burst))
+        {
+            0 => Fit::Now,
+            excess => Fit::After(self.time_to_refill(excess)),
+        }
+    }
+
+    #[inline]
+    fn commit(&self, debt: &mut Debt, now: Moment, cost: u64) {
+        *debt = Debt::new(now.tick, self.owed(debt, now.tick) + self.parts(cost));
+    }
+
+    /// What has refilled since the charge may be those very tokens, so it is not given twice.
+    fn refund(&self, debt: &mut Debt, now: Moment, stamp: Moment, units: u64) {
+        let due = self.parts(units).saturating_sub(self.refill(now.tick.since(stamp.tick)));
+        *debt = Debt::new(now.tick, self.owed(debt, now.tick).saturating_sub(due));
+    }
+
+    fn expires_at(&self, debt: &Debt, _: Moment) -> Tick {
+        debt.latest().plus(self.time_to_refill(debt.parts()))
+    }
+
+    #[inline]
+    fn used(&self, debt: &Debt, now: Moment) -> u64 {
+        div_ceil(self.owed(debt, now.tick), self.parts_per_token)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Where a key stands under one limit, as users see it.
 
-use std::{cmp::Reverse, fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
     limit::{Rule, Standing},
@@ -22,9 +22,10 @@ impl Allowance {
         Self { rule: Arc::clone(rule), standing }
     }
 
-    pub(crate) fn tightest(snapshot: Snapshot<'_>) -> Self {
-        let limit = snapshot.tightest();
-        Self::new(&snapshot.rules[limit], snapshot.standings[limit])
+    pub(crate) fn tightest(snapshot: Snapshot<'_>) -> Option<Self> {
+        snapshot
+            .tightest()
+            .map(|limit| Self::new(&snapshot.rules[limit], snapshot.standings[limit]))
     }
 
     /// The limit's name.
@@ -32,29 +33,35 @@ impl Allowance {
         &self.rule.name
     }
 
-    /// The whole allowance: a window's limit, or a bucket's burst.
+    /// The whole allowance: a limit or cap, a bucket's burst, or the credits that the key had just
+    /// after its last top-up.
     pub fn limit(&self) -> u64 {
-        self.rule.capacity()
+        self.standing.capacity
     }
 
-    /// The units that have been spent and have not yet come back.
+    /// The units that have been spent and have not come back. In an overdraft it is above the limit.
     pub fn used(&self) -> u64 {
         self.standing.used
     }
 
-    /// Exactly how many more units this limit would admit.
+    /// Exactly how many more units this limit would admit. For credits, the balance.
     pub fn remaining(&self) -> u64 {
-        self.rule.remaining(self.standing)
+        self.standing.remaining()
     }
 
-    /// The time until [`remaining`](Self::remaining) next rises. Zero if nothing is used.
-    pub fn reset_after(&self) -> Duration {
-        Duration::from_micros(self.standing.rises_in)
+    /// The time until [`remaining`](Self::remaining) next rises; zero if nothing is used.
+    /// `None` for credits and concurrency, which time does not give back.
+    pub fn reset_after(&self) -> Option<Duration> {
+        self.standing.rises_in().map(Duration::from_micros)
+    }
+
+    /// Whether the limit is in shadow mode, and so should not be shown to the caller.
+    pub fn is_shadow(&self) -> bool {
+        self.rule.is_shadow
     }
 
     pub(crate) fn is_tighter_than(&self, other: &Self) -> bool {
-        let order = |allowance: &Self| (allowance.remaining(), Reverse(allowance.reset_after()));
-        order(self) < order(other)
+        self.standing.room() < other.standing.room()
     }
 }
 

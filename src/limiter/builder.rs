@@ -1,10 +1,8 @@
 //! The settings that a limiter has, alone or in a Layer.
 
-use std::sync::Arc;
-
-use super::{KeyTraits, LIMITERS, Limiter, Shared};
+use super::{Context, Limiter, Plan, Policy, Traits};
 use crate::{
-    BuildError, Headers, Limit, ManualClock, Replies, Store, key::DEFAULT_IPV6_PREFIX, limit::Rule,
+    BuildError, Headers, Limit, ManualClock, Replies, Store, key::DEFAULT_IPV6_PREFIX,
     reply::Voice, store::Placement,
 };
 
@@ -12,7 +10,8 @@ use crate::{
 #[derive(Debug)]
 #[must_use]
 pub struct LimiterBuilder<For = Alone> {
-    limits: Vec<Limit>,
+    limits: Plan,
+    policy: Option<Policy>,
     headers: Headers,
     replies: Replies,
     placement: Placement,
@@ -22,7 +21,8 @@ pub struct LimiterBuilder<For = Alone> {
 impl<For> LimiterBuilder<For> {
     pub(crate) fn new(layer: For) -> Self {
         Self {
-            limits: Vec::new(),
+            limits: Plan::new(),
+            policy: None,
             headers: Headers::default(),
             replies: Replies::default(),
             placement: Placement::default(),
@@ -32,8 +32,13 @@ impl<For> LimiterBuilder<For> {
 
     /// Adds a limit. A request must fit all of them, and is charged to all or none.
     pub fn limit(mut self, limit: impl Into<Limit>) -> Self {
-        self.limits.push(limit.into());
+        self.limits = self.limits.limit(limit);
         self
+    }
+
+    /// Sets limits that differ by plan or route, in place of calls to [`limit`](Self::limit).
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy: Some(policy), ..self }
     }
 
     /// Chooses the rate-limit headers. The default is `X-RateLimit-*` on every response.
@@ -64,32 +69,17 @@ impl<For> LimiterBuilder<For> {
         self
     }
 
-    pub(crate) fn build_limiter(self, keys: KeyTraits) -> Result<(Limiter, For), BuildError> {
-        if self.limits.is_empty() {
-            return Err(BuildError::new("limit", "there is none; add one with `.limit(..)`"));
+    pub(crate) fn build_limiter(self, traits: Traits) -> Result<(Limiter, For), BuildError> {
+        if self.policy.is_some() && !self.limits.limits.is_empty() {
+            return Err(BuildError::new(
+                "policy",
+                "with a policy, limits go in its plans and not on the builder",
+            ));
         }
         let namespace = self.placement.build()?;
-        let mut rules = Vec::<Arc<Rule>>::new();
-        for limit in self.limits {
-            let rule = limit.into_rule(|identity| namespace.scope(identity))?;
-            if rules.iter().any(|other| other.name.eq_ignore_ascii_case(&rule.name)) {
-                let problem = format!(
-                    "two limits are called {:?}; tell them apart with `.name(..)`",
-                    rule.name
-                );
-                return Err(BuildError::new("limit name", problem));
-            }
-            rules.push(Arc::new(rule));
-        }
         let voice = Voice::new(namespace.name.clone(), self.headers, self.replies)?;
-        let shared = LIMITERS.insert(|ticket| Shared {
-            namespace,
-            rules: rules.into(),
-            voice,
-            keys,
-            ticket,
-        });
-        Ok((Limiter(shared), self.layer))
+        let policy = self.policy.unwrap_or_else(|| Policy::new(self.limits));
+        Ok((Limiter::new(Context { namespace, voice, traits }, policy)?, self.layer))
     }
 }
 
@@ -108,10 +98,9 @@ impl LimiterBuilder {
 
     /// Checks the settings and makes the limiter.
     pub fn build(self) -> Result<Limiter, BuildError> {
-        let keys = KeyTraits {
-            ipv6_prefix: DEFAULT_IPV6_PREFIX,
-            are_loggable: self.layer.keys_are_loggable,
-        };
-        self.build_limiter(keys).map(|(limiter, _)| limiter)
+        let keys_are_loggable = self.layer.keys_are_loggable;
+        let traits =
+            Traits { ipv6_prefix: DEFAULT_IPV6_PREFIX, keys_are_loggable, can_choose_plans: true };
+        self.build_limiter(traits).map(|(limiter, _)| limiter)
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     limit::{Access, FailureRule, Failures},
     log_budget::LogBudget,
     store::Namespace,
-    time::{CENTURY, SECOND, Tick, micros, whole_seconds},
+    time::{CENTURY, Now, SECOND, Tick, micros, whole_seconds},
 };
 
 /// An operator's handle on a lockout, from [`LockoutLayer::locks`](crate::LockoutLayer::locks).
@@ -32,8 +32,9 @@ pub struct Locks(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     namespace: Namespace,
-    rule: Arc<FailureRule>,
+    rule: FailureRule,
     ipv6_prefix: u8,
+    is_shadow: bool,
     warnings: LogBudget,
 }
 
@@ -48,14 +49,19 @@ pub struct Lock {
 }
 
 impl Locks {
-    pub(crate) fn new(namespace: Namespace, rule: FailureRule, ipv6_prefix: u8) -> Self {
+    pub(crate) fn new(
+        namespace: Namespace,
+        rule: FailureRule,
+        ipv6_prefix: u8,
+        is_shadow: bool,
+    ) -> Self {
         let warnings = LogBudget::new(10, SECOND);
-        Self(Arc::new(Shared { namespace, rule: Arc::new(rule), ipv6_prefix, warnings }))
+        Self(Arc::new(Shared { namespace, rule, ipv6_prefix, is_shadow, warnings }))
     }
 
     /// Every lock in force, by address.
     pub async fn list(&self) -> Result<Vec<Lock>, StoreError> {
-        let mut locks = self.store().locks(&self.0.rule, self.now());
+        let mut locks = self.store().locks(&self.0.rule, self.now().tick);
         locks.sort_unstable();
         let lock = |(address, wait)| Lock { address, remaining: Duration::from_micros(wait) };
         Ok(locks.into_iter().map(lock).collect())
@@ -70,13 +76,13 @@ impl Locks {
     ) -> Result<(), StoreError> {
         let span = micros(duration).min(CENTURY);
         self.update(address.into(), |record, now| record.lock(now.plus(span)));
-        Ok(())
+        self.store().flush().await
     }
 
     /// Lets `address` in again, and forgets its failures and earlier locks.
     pub async fn lift(&self, address: impl Into<ClientAddr>) -> Result<(), StoreError> {
         self.update(address.into(), Failures::lift);
-        Ok(())
+        self.store().flush().await
     }
 
     /// The store that holds the locks.
@@ -93,7 +99,7 @@ impl Locks {
     }
 
     #[inline]
-    pub(crate) fn access(&self, address: KeyDigest, now: Tick) -> Access {
+    pub(crate) fn access(&self, address: KeyDigest, now: Now) -> Access {
         self.store().access(address, &self.0.rule, now)
     }
 
@@ -101,11 +107,19 @@ impl Locks {
     pub(crate) fn count_failure(&self, address: ClientAddr, admitted: Tick) {
         let cooldown = self.update(address, |record, now| self.0.rule.count(record, now, admitted));
         if let Some(cooldown) = cooldown
-            && self.0.warnings.take(self.now())
+            && self.0.warnings.take(self.now().tick)
         {
             let (layer, seconds) = (&self.0.namespace.name, whole_seconds(cooldown));
-            tracing::warn!(target: "tower_quota", layer, %address, seconds, "address locked out");
+            let message =
+                if self.0.is_shadow { "address would be locked out" } else { "address locked out" };
+            tracing::warn!(target: "tower_quota", layer, %address, seconds, "{message}");
         }
+    }
+
+    /// Whether the locks are only reported.
+    #[inline]
+    pub(crate) fn is_shadow(&self) -> bool {
+        self.0.is_shadow
     }
 
     #[inline]
@@ -114,13 +128,13 @@ impl Locks {
     }
 
     #[inline]
-    pub(crate) fn now(&self) -> Tick {
-        self.clock().now().tick
+    pub(crate) fn now(&self) -> Now {
+        self.clock().now()
     }
 
     fn update<T>(&self, address: ClientAddr, update: impl FnOnce(&mut Failures, Tick) -> T) -> T {
         let (address, now) = (address.grouped(self.0.ipv6_prefix), self.now());
-        let update = |record: &mut Failures| update(record, now);
+        let update = |record: &mut Failures| update(record, now.tick);
         self.store().update_failures((self.digest(address), address), &self.0.rule, now, update)
     }
 }

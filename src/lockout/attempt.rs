@@ -6,7 +6,7 @@ use http::{Extensions, HeaderMap, Response, StatusCode, header::CONTENT_TYPE, re
 use parking_lot::Mutex;
 
 use super::{
-    Policy,
+    Lockout,
     gate::{Barred, Pass},
     marker::Listeners,
     proofs::Claim,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub(super) struct Attempt {
-    policy: Arc<Policy>,
+    lockout: Arc<Lockout>,
     address: ClientAddr,
     claim: Option<Claim>,
     admitted: Tick,
@@ -29,7 +29,7 @@ pub(super) struct Attempt {
 
 /// The part of an attempt that an early verdict can reach.
 pub(super) struct Held {
-    policy: Arc<Policy>,
+    lockout: Arc<Lockout>,
     claim: Option<Claim>,
     pass: Mutex<Option<Pass>>,
 }
@@ -47,17 +47,17 @@ enum Verdict {
 impl Attempt {
     #[inline]
     pub(super) fn new(
-        policy: Arc<Policy>,
+        lockout: Arc<Lockout>,
         address: ClientAddr,
         claim: Option<Claim>,
         admitted: Tick,
     ) -> Self {
-        Self { policy, address, claim, admitted, held: None }
+        Self { lockout, address, claim, admitted, held: None }
     }
 
     pub(super) fn hold(&mut self, pass: Pass) {
         let held = Held {
-            policy: Arc::clone(&self.policy),
+            lockout: Arc::clone(&self.lockout),
             claim: self.claim,
             pass: Mutex::new(Some(pass)),
         };
@@ -66,16 +66,17 @@ impl Attempt {
 
     /// Looks again after a wait, since the address may have been locked meanwhile.
     pub(super) fn readmit(&mut self) -> Result<(), Barred> {
-        let locks = &self.policy.locks;
-        self.admitted = locks.now();
-        match locks.access(locks.digest(self.address), self.admitted) {
+        let locks = &self.lockout.locks;
+        let now = locks.now();
+        self.admitted = now.tick;
+        match locks.access(locks.digest(self.address), now) {
             Access::Open { .. } => Ok(()),
             Access::Locked { wait } => Err(Barred { wait }),
         }
     }
 
     pub(super) fn refuse(&self, barred: Barred, request: RequestHead<'_>) -> Refusal {
-        self.policy.refuse(barred, self.address, request)
+        self.lockout.refuse(barred, self.address, request)
     }
 
     /// Lets an [`AuthenticatedLayer`](super::AuthenticatedLayer) free this attempt's slot.
@@ -99,14 +100,14 @@ impl Attempt {
     }
 
     pub(super) fn on_error<E: 'static>(mut self, error: &E) {
-        self.record(if is_unauthenticated(error) { Verdict::Failed } else { Verdict::Unclear });
+        self.record(GrpcCode::of_error(error).map_or(Verdict::Unclear, Verdict::of_grpc));
     }
 
     /// Goes by the response alone: tonic answers in gRPC whatever content type was sent.
     #[inline]
     fn verdict_of(&self, head: &Parts) -> Verdict {
         if head.status == StatusCode::UNAUTHORIZED
-            || self.policy.also_fails.iter().any(|fails| fails(head))
+            || self.lockout.also_fails.iter().any(|fails| fails(head))
         {
             return Verdict::Failed;
         }
@@ -121,10 +122,10 @@ impl Attempt {
     #[inline]
     fn record(&mut self, verdict: Verdict) {
         match (verdict, self.claim) {
-            (Verdict::Accepted, Some(claim)) => self.policy.proofs.insert(claim),
+            (Verdict::Accepted, Some(claim)) => self.lockout.proofs.insert(claim),
             (Verdict::Failed, claim) => {
-                claim.inspect(|&claim| self.policy.proofs.remove(claim));
-                self.policy.locks.count_failure(self.address, self.admitted);
+                claim.inspect(|&claim| self.lockout.proofs.remove(claim));
+                self.lockout.locks.count_failure(self.address, self.admitted);
             }
             _ => {}
         }
@@ -142,7 +143,7 @@ impl BodyGuard for Attempt {
 impl Held {
     pub(super) fn accept(&self) {
         if let Some(claim) = self.claim {
-            self.policy.proofs.insert(claim);
+            self.lockout.proofs.insert(claim);
         }
         let pass = self.pass.lock().take();
         drop(pass);
@@ -157,25 +158,4 @@ impl Verdict {
             _ => Self::Unclear,
         }
     }
-}
-
-/// Whether tonic will turn `error` into `UNAUTHENTICATED`, as it does with a `Status` anywhere
-/// in an error's chain of sources.
-#[cfg(feature = "tonic")]
-fn is_unauthenticated<E: 'static>(error: &E) -> bool {
-    use std::{any::Any, error::Error};
-
-    let error: &dyn Any = error;
-    let status = error.downcast_ref::<tonic::Status>().or_else(|| {
-        let boxed: &(dyn Error + 'static) =
-            &**error.downcast_ref::<Box<dyn Error + Send + Sync>>()?;
-        std::iter::successors(Some(boxed), |&error| error.source())
-            .find_map(|error| error.downcast_ref())
-    });
-    status.is_some_and(|status| status.code() == tonic::Code::Unauthenticated)
-}
-
-#[cfg(not(feature = "tonic"))]
-fn is_unauthenticated<E>(_: &E) -> bool {
-    false
 }

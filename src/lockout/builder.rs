@@ -5,11 +5,11 @@ use std::{fmt, sync::Arc, time::Duration};
 use http::response::Parts;
 
 use super::{
-    LockoutLayer, Policy, gate::Gate, guess::Credential, policy::IsFailure, proofs::Proofs,
+    Lockout, LockoutLayer, admit::IsFailure, gate::Gate, guess::Credential, proofs::Proofs,
 };
 use crate::{
     BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
-    key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
+    digest::Digester, key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
 };
 
 /// Builds a [`LockoutLayer`].
@@ -21,6 +21,7 @@ pub struct LockoutBuilder {
     cap: Option<Duration>,
     credential: Result<Credential, BuildError>,
     also_fails: Vec<IsFailure>,
+    is_shadow: bool,
     exemptions: Exemptions,
     replies: Replies,
     placement: Placement,
@@ -35,6 +36,7 @@ impl LockoutBuilder {
             cap: None,
             credential: Ok(Credential::UsualHeaders),
             also_fails: Vec::new(),
+            is_shadow: false,
             exemptions: Exemptions::default(),
             replies: Replies::default(),
             placement: Placement::default(),
@@ -75,6 +77,11 @@ impl LockoutBuilder {
     ) -> Self {
         self.also_fails.push(Box::new(is_failure));
         self
+    }
+
+    /// Counts failures and logs what it would refuse, but refuses and delays nothing.
+    pub fn shadow(self) -> Self {
+        Self { is_shadow: true, ..self }
     }
 
     /// Neither counts nor refuses requests for which `exempt` is true. Each call adds a predicate.
@@ -122,19 +129,20 @@ impl LockoutBuilder {
         let rule =
             FailureRule::new(namespace.scope("lockout"), self.failures, self.cooldown, self.cap)?;
         let voice = Voice::new(namespace.name.clone(), Headers::none(), self.replies)?;
-        let locks = Locks::new(namespace, rule, resolver.ipv6_prefix);
-        let policy = Policy {
+        let locks = Locks::new(namespace, rule, resolver.ipv6_prefix, self.is_shadow);
+        let lockout = Lockout {
             resolver,
             exemptions: self.exemptions.build()?,
             credential: self.credential?,
             also_fails: self.also_fails,
             gate: Arc::new(Gate::new(locks.clone())),
             proofs: Proofs::new(),
+            digester: Digester::random(),
             locks,
             voice,
             warned: false.into(),
         };
-        Ok(LockoutLayer { policy: Arc::new(policy) })
+        Ok(LockoutLayer { lockout: Arc::new(lockout) })
     }
 }
 

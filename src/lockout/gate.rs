@@ -131,13 +131,14 @@ impl Gate {
         let mut shard = self.shards[address.high as usize % SHARDS].lock();
         let Shard { lanes, slots_issued } = &mut *shard;
         let lane = lanes.entry(address).or_default();
-        let now = self.locks.now();
+        let reading = self.locks.now();
+        let now = reading.tick;
         lane.slots.retain_mut(|slot| {
             slot.holders -= usize::from(Some(slot.id) == released);
             slot.holders > 0 && slot.expires_at > now
         });
 
-        let access = self.locks.access(address, now);
+        let access = self.locks.access(address, reading);
         let mut open = OpenLane { gate: self, address, now, access, lane, slots_issued };
         let served = open.serve_queue();
         let outcome = act(&mut open);
@@ -216,7 +217,7 @@ impl Place {
             let wake_at = next_expiry.map_or(self.deadline, |expiry| expiry.min(self.deadline));
             match gate.locks.clock().timeout_at(wake_at, &mut self.turn).await {
                 Some(answer) => return answer.unwrap_or(Err(CROWDED)),
-                None if gate.locks.now() >= self.deadline => return Err(CROWDED),
+                None if gate.locks.now().tick >= self.deadline => return Err(CROWDED),
                 None => {}
             }
         }

@@ -86,10 +86,10 @@ impl Guess {
         let route = matched_path(request).unwrap_or(request.uri().path());
         let endpoint = digester
             .fields()
-            .add(b'm', method_name(request.method()).as_bytes())
+            .add(b'm', method_name(request.method().as_str()).as_bytes())
             .add(b'r', route.as_bytes())
             .finish();
-        Some(Claim::new(credential.within(address).within(endpoint)))
+        Some(Claim::new(credential.with(address).with(endpoint)))
     }
 
     pub(super) fn known(self) -> Option<KeyDigest> {

@@ -4,13 +4,13 @@
 //! back. So the [`gate`] lets in no more unproven credentials than an address has failures left,
 //! and [`proofs`] keeps honest callers from ever meeting it.
 
+mod admit;
 mod attempt;
 mod builder;
 mod future;
 mod gate;
 mod guess;
 mod marker;
-mod policy;
 mod proofs;
 mod service;
 
@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use tower_layer::Layer;
 
-use self::policy::Policy;
+use self::admit::Lockout;
 pub use self::{
     builder::LockoutBuilder,
     future::LockoutFuture,
@@ -48,7 +48,7 @@ use crate::{ClientIp, Locks};
 /// ```
 #[derive(Clone, Debug)]
 pub struct LockoutLayer {
-    policy: Arc<Policy>,
+    lockout: Arc<Lockout>,
 }
 
 impl LockoutLayer {
@@ -59,7 +59,7 @@ impl LockoutLayer {
 
     /// A handle to list, set and lift locks.
     pub fn locks(&self) -> Locks {
-        self.policy.locks.clone()
+        self.lockout.locks.clone()
     }
 }
 
@@ -67,6 +67,6 @@ impl<S> Layer<S> for LockoutLayer {
     type Service = LockoutService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        LockoutService::new(inner, Arc::clone(&self.policy))
+        LockoutService::new(inner, Arc::clone(&self.lockout))
     }
 }

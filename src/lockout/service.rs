@@ -8,19 +8,19 @@ use std::{
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{LockoutFuture, Policy, policy::Admission};
+use super::{Lockout, LockoutFuture, admit::Admission};
 use crate::{RequestHead, ResponseBody, readiness};
 
 /// The service that [`LockoutLayer`](crate::LockoutLayer) makes.
 #[derive(Clone, Debug)]
 pub struct LockoutService<S> {
     inner: S,
-    policy: Arc<Policy>,
+    lockout: Arc<Lockout>,
 }
 
 impl<S> LockoutService<S> {
-    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
-        Self { inner, policy }
+    pub(super) fn new(inner: S, lockout: Arc<Lockout>) -> Self {
+        Self { inner, lockout }
     }
 }
 
@@ -39,7 +39,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        match self.policy.admit(RequestHead::of(&request)) {
+        match self.lockout.admit(RequestHead::of(&request)) {
             Admission::Exempt => LockoutFuture::forwarded(&mut self.inner, request, None),
             Admission::Watched(attempt) => {
                 LockoutFuture::forwarded(&mut self.inner, request, Some(attempt))

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Policy, RateLimitLayer};
+use super::{RateLimit, RateLimitLayer, admit::Options};
 use crate::{
     BuildError, ClientIp, Key, LimiterBuilder, RequestHead,
     key::{DEFAULT_IPV6_PREFIX, Exemptions},
-    limiter::KeyTraits,
+    limiter::Traits,
 };
 
 /// Builds a [`RateLimitLayer`]. It has these settings, and all those of a [`LimiterBuilder`].
@@ -18,8 +18,7 @@ pub struct LayerSettings {
     key: Key,
     client_ip: Option<ClientIp>,
     exemptions: Exemptions,
-    refunds: bool,
-    exposes_allowance: bool,
+    options: Options,
 }
 
 impl RateLimitBuilder {
@@ -28,9 +27,38 @@ impl RateLimitBuilder {
             key,
             client_ip: None,
             exemptions: Exemptions::default(),
-            refunds: true,
-            exposes_allowance: false,
+            options: Options::default(),
         })
+    }
+
+    /// Chooses each request's [`Plan`](crate::Plan) by name. `None`, or a name that the policy
+    /// does not have, gets the default plan.
+    pub fn plan_by(
+        mut self,
+        plan: impl Fn(RequestHead<'_>) -> Option<&str> + Send + Sync + 'static,
+    ) -> Self {
+        self.layer.options.plan = Some(Box::new(plan));
+        self
+    }
+
+    /// Says how many units each request is charged, under every limit but concurrency.
+    /// The default is 1.
+    pub fn cost_by(
+        mut self,
+        cost: impl Fn(RequestHead<'_>) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        self.layer.options.cost = Some(Box::new(cost));
+        self
+    }
+
+    /// Gives each key its own billing day for monthly caps. With `None` the cap's own day holds,
+    /// and a day outside 1 to 31 is taken as the nearest.
+    pub fn billing_day_by(
+        mut self,
+        day: impl Fn(RequestHead<'_>) -> Option<u8> + Send + Sync + 'static,
+    ) -> Self {
+        self.layer.options.billing_day = Some(Box::new(day));
+        self
     }
 
     /// Lets requests for which `exempt` is true pass uncounted. Each call adds a predicate.
@@ -59,14 +87,14 @@ impl RateLimitBuilder {
     /// Keeps the charge when an inner Layer refuses. Use it when this Layer shields expensive
     /// work, such as auth, that runs before the inner Layer does.
     pub fn keep_charge_on_inner_refusal(mut self) -> Self {
-        self.layer.refunds = false;
+        self.layer.options.keeps_charge = true;
         self
     }
 
     /// Gives handlers the caller's [`Allowance`](crate::Allowance) as a request extension: the
     /// tightest among the Layers that have this set. Exempt requests have none.
     pub fn expose_allowance(mut self) -> Self {
-        self.layer.exposes_allowance = true;
+        self.layer.options.exposes_allowance = true;
         self
     }
 
@@ -75,8 +103,9 @@ impl RateLimitBuilder {
         let key = self.layer.key.clone().build()?;
         let ipv6_prefix =
             key.resolver().map_or(DEFAULT_IPV6_PREFIX, |resolver| resolver.ipv6_prefix);
-        let (limiter, settings) =
-            self.build_limiter(KeyTraits { ipv6_prefix, are_loggable: key.is_loggable() })?;
+        let can_choose_plans = self.layer.options.plan.is_some();
+        let traits = Traits { ipv6_prefix, keys_are_loggable: key.is_loggable(), can_choose_plans };
+        let (limiter, settings) = self.build_limiter(traits)?;
 
         let resolver =
             settings.client_ip.map(ClientIp::build).transpose()?.or(key.resolver().cloned());
@@ -85,8 +114,9 @@ impl RateLimitBuilder {
             let problem = "say how to find the client's address with `.client_ip(..)`";
             return Err(BuildError::new("exempt_addresses", problem));
         }
-        let LayerSettings { refunds, exposes_allowance, .. } = settings;
-        let policy = Policy { limiter, key, resolver, exemptions, refunds, exposes_allowance };
-        Ok(RateLimitLayer { policy: Arc::new(policy) })
+        let options = settings.options;
+        let is_plain = options.are_default() && !limiter.voice().headers.are_sent_on_admission();
+        let rate_limit = RateLimit { limiter, key, resolver, exemptions, options, is_plain };
+        Ok(RateLimitLayer { rate_limit: Arc::new(rate_limit) })
     }
 }

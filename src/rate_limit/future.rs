@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use http::Response;
+use http_body::Body;
 use pin_project_lite::pin_project;
 
 use super::receipt::Receipt;
@@ -48,6 +49,8 @@ impl<F> RateLimitFuture<F> {
 impl<F, B, E> Future for RateLimitFuture<F>
 where
     F: Future<Output = Result<Response<B>, E>>,
+    B: Body,
+    E: 'static,
 {
     type Output = Result<Response<ResponseBody<B>>, E>;
 
@@ -55,9 +58,15 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().stage.project() {
             StageProjection::Forwarded { future, receipt } => {
-                future.poll(cx).map_ok(|response| match receipt {
-                    Some(receipt) if !receipt.ignores(&response) => receipt.amend(response),
-                    _ => response.map(ResponseBody::inner),
+                future.poll(cx).map(|result| match (result, receipt) {
+                    (Ok(response), Some(receipt)) if !receipt.ignores(&response) => {
+                        Ok(receipt.amend(response))
+                    }
+                    (Ok(response), _) => Ok(response.map(ResponseBody::inner)),
+                    (Err(error), receipt) => {
+                        receipt.iter_mut().for_each(|receipt| receipt.on_error(&error));
+                        Err(error)
+                    }
                 })
             }
             StageProjection::Refused { response } => {

@@ -1,8 +1,8 @@
 //! The Layer that applies limits to requests.
 
+mod admit;
 mod builder;
 mod future;
-mod policy;
 mod receipt;
 mod service;
 
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tower_layer::Layer;
 
-use self::policy::Policy;
+use self::admit::RateLimit;
 pub use self::{builder::RateLimitBuilder, future::RateLimitFuture, service::RateLimitService};
 use crate::{Key, Limiter};
 
@@ -35,7 +35,7 @@ use crate::{Key, Limiter};
 /// ```
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer {
-    policy: Arc<Policy>,
+    rate_limit: Arc<RateLimit>,
 }
 
 impl RateLimitLayer {
@@ -46,7 +46,7 @@ impl RateLimitLayer {
 
     /// A handle on this Layer's allowances, to check, read and reset them outside a request.
     pub fn limiter(&self) -> Limiter {
-        self.policy.limiter.clone()
+        self.rate_limit.limiter.clone()
     }
 }
 
@@ -54,6 +54,6 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimitService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        RateLimitService::new(inner, Arc::clone(&self.policy))
+        RateLimitService::new(inner, Arc::clone(&self.rate_limit))
     }
 }

@@ -1,46 +1,131 @@
 //! What a Layer does with an admitted request's response.
 
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE};
+use http_body::Body;
 
 use crate::{
-    KeyDigest, Limiter, Refusal, ResponseBody, registry::Ticket, reply::Prepared, time::Tick,
+    KeyDigest, Refusal, ResponseBody,
+    decision::Standings,
+    limiter::{OpenTab, Outcome, RuleSet},
+    registry::Ticket,
+    reply::{BodyGuard, GrpcCode, Prepared, Snapshot, is_grpc},
+    time::{Micros, Tick},
 };
 
-/// What an admitted request was charged, and what its caller is to be told.
+/// What an admitted request was charged.
 pub(super) struct Receipt {
-    pub(super) limiter: Ticket,
+    pub(super) rule_set: Ticket,
     pub(super) key: KeyDigest,
     pub(super) stamp: Tick,
     /// The units to give back if an inner Layer refuses.
     pub(super) refundable: u64,
-    pub(super) headers: Option<Prepared>,
+    pub(super) errand: Option<Box<Errand>>,
+}
+
+/// Work to do on every response, and not only on an inner refusal.
+pub(super) enum Errand {
+    Headers(Prepared),
+    Settle(Settlement),
+}
+
+pub(super) struct Settlement {
+    pub(super) tab: OpenTab,
+    /// The outcome if an inner Layer refuses.
+    pub(super) if_refused: Outcome,
+    /// As of the admission. Empty if no headers are sent.
+    pub(super) standings: Standings,
+    pub(super) unix: Micros,
 }
 
 impl Receipt {
     /// A quick test that passes only responses which [`amend`](Self::amend) would leave alone.
     #[inline(always)]
     pub(super) fn ignores<B>(&self, response: &Response<B>) -> bool {
-        self.headers.is_none() && response.extensions().is_empty()
+        self.errand.is_none() && response.extensions().is_empty()
     }
 
     #[inline(never)]
-    pub(super) fn amend<B>(&self, mut response: Response<B>) -> Response<ResponseBody<B>> {
-        if let Some(by_layer) = response.extensions().get().map(Refusal::is_from_layer) {
-            self.on_inner_refusal(by_layer, response.headers_mut());
-        } else if let Some(headers) = &self.headers {
-            headers.write(response.headers_mut());
+    pub(super) fn amend<B: Body>(
+        &mut self,
+        mut response: Response<B>,
+    ) -> Response<ResponseBody<B>> {
+        let by_layer = response.extensions().get().map(Refusal::is_from_layer);
+        match (self.errand.take().map(|errand| *errand), by_layer) {
+            (Some(Errand::Settle(settlement)), _) => {
+                return settlement.on_response(response, by_layer);
+            }
+            (_, Some(by_layer)) => self.on_inner_refusal(by_layer, response.headers_mut()),
+            (Some(Errand::Headers(headers)), None) => headers.write(response.headers_mut()),
+            (None, None) => {}
         }
         response.map(ResponseBody::inner)
     }
 
+    /// An error that is no gRPC status is the server's own failure.
+    #[cold]
+    pub(super) fn on_error<E: 'static>(&mut self, error: &E) {
+        if let Some(Errand::Settle(settlement)) = self.errand.take().as_deref() {
+            let status = GrpcCode::of_error(error)
+                .map_or(StatusCode::INTERNAL_SERVER_ERROR.as_u16(), GrpcCode::http_status);
+            settlement.tab.set_outcome(Outcome::Status(status));
+        }
+    }
+
     #[cold]
     fn on_inner_refusal(&self, by_layer: bool, headers: &mut HeaderMap) {
-        let Some(limiter) = Limiter::find(self.limiter) else {
+        let Some(set) = RuleSet::find(self.rule_set) else {
             return;
         };
         if by_layer {
-            limiter.refund(self.key, self.stamp, self.refundable);
+            set.refund(self.key, self.stamp, self.refundable);
         }
-        limiter.voice().headers.write_around_refusal(headers, limiter.rules());
+        set.voice().headers.write_around_refusal(headers, &set.rules);
+    }
+}
+
+impl Settlement {
+    /// `by_layer` is given for a refusal of this crate's.
+    fn on_response<B: Body>(
+        mut self,
+        mut response: Response<B>,
+        by_layer: Option<bool>,
+    ) -> Response<ResponseBody<B>> {
+        let outcome = match GrpcCode::of(response.headers()) {
+            _ if by_layer == Some(true) => self.if_refused,
+            Some(code) => Outcome::Status(code.http_status()),
+            None if response.headers().get(CONTENT_TYPE).is_some_and(is_grpc) => Outcome::Unknown,
+            None => Outcome::Status(response.status().as_u16()),
+        };
+        self.tab.set_outcome(outcome);
+
+        let set = self.tab.rule_set();
+        if by_layer.is_some() {
+            set.voice().headers.write_around_refusal(response.headers_mut(), &set.rules);
+        } else if !self.standings.is_empty() {
+            self.tab.update(&mut self.standings);
+            let snapshot = Snapshot {
+                rules: &set.rules,
+                standings: &self.standings,
+                unix: self.unix,
+                shortfall: None,
+            };
+            if let Some(headers) = set.voice().headers.prepare(snapshot) {
+                headers.write(response.headers_mut());
+            }
+        }
+
+        let goes_on = outcome == Outcome::Unknown || self.tab.outlasts_status();
+        if goes_on && by_layer != Some(true) && !response.body().is_end_stream() {
+            return response.map(|body| ResponseBody::guarded(body, self.tab));
+        }
+        response.map(ResponseBody::inner)
+    }
+}
+
+impl BodyGuard for OpenTab {
+    fn on_trailers(&mut self, trailers: &HeaderMap) {
+        if let Some(code) = GrpcCode::of(trailers) {
+            self.set_outcome(Outcome::Status(code.http_status()));
+        }
     }
 }

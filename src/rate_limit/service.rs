@@ -6,27 +6,29 @@ use std::{
 };
 
 use http::{Request, Response};
+use http_body::Body;
 use tower_service::Service;
 
-use super::{Policy, RateLimitFuture};
+use super::{RateLimit, RateLimitFuture};
 use crate::{RequestHead, ResponseBody, readiness};
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 #[derive(Clone, Debug)]
 pub struct RateLimitService<S> {
     inner: S,
-    policy: Arc<Policy>,
+    rate_limit: Arc<RateLimit>,
 }
 
 impl<S> RateLimitService<S> {
-    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
-        Self { inner, policy }
+    pub(super) fn new(inner: S, rate_limit: Arc<RateLimit>) -> Self {
+        Self { inner, rate_limit }
     }
 }
 
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RateLimitService<S>
 where
-    S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static> + Clone,
+    ResBody: Body,
 {
     type Response = Response<ResponseBody<ResBody>>;
     type Error = S::Error;
@@ -39,7 +41,7 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        match self.policy.admit(&mut request) {
+        match self.rate_limit.admit(&mut request) {
             Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), receipt),
             Err(refusal) => {
                 readiness::release(&mut self.inner);

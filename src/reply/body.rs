@@ -63,19 +63,20 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let this = self.project();
-        let Some(body) = this.inner.as_pin_mut() else {
+        let Some(mut body) = this.inner.as_pin_mut() else {
             return Poll::Ready(match this.extra.take().map(|extra| *extra) {
                 Some(Extra::Refusal(bytes)) => Some(Ok(Frame::data(bytes))),
                 _ => None,
             });
         };
-        let frame = ready!(body.poll_frame(cx));
+        let frame = ready!(body.as_mut().poll_frame(cx));
         if let Some(Extra::Guard(guard)) = this.extra.as_deref_mut() {
             let last = frame.as_ref().and_then(|frame| frame.as_ref().ok());
             if let Some(trailers) = last.and_then(Frame::trailers_ref) {
                 guard.on_trailers(trailers);
             }
-            if !last.is_some_and(Frame::is_data) {
+            // Before the last bytes go out, so that the caller's next request finds it all settled.
+            if !last.is_some_and(Frame::is_data) || body.is_end_stream() {
                 *this.extra = None;
             }
         }

@@ -3,6 +3,11 @@
 use http::StatusCode;
 
 use super::GrpcCode;
+use crate::{
+    decision::Obstacle,
+    limit::Class,
+    time::{Micros, SECOND},
+};
 
 /// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +18,14 @@ pub enum Cause {
     /// The address is locked out, or has too many credentials waiting to be tried:
     /// 429 `RATE_LIMIT_EXCEEDED`.
     Lockout,
+    /// The key has too many requests in flight: 429 `CONCURRENCY_LIMIT_EXCEEDED`.
+    Concurrency,
+    /// The day's or month's cap is spent: 429 `USAGE_CAPPED`.
+    UsageCap,
+    /// The balance cannot pay for the request: 402 `INSUFFICIENT_CREDITS`.
+    InsufficientCredits,
+    /// The store cannot keep a charge to a cap, credits or a slot: 503 `LIMITER_UNAVAILABLE`.
+    Unavailable,
     /// The request costs more than a limit can ever hold: 429 `COST_EXCEEDS_LIMIT`.
     CostExceedsLimit,
     /// The request has different copies of its credential: 400 `CONFLICTING_CREDENTIALS`.
@@ -33,9 +46,13 @@ pub(super) struct Wording {
 
 impl Cause {
     /// In the order of their discriminants.
-    pub(super) const ALL: [Cause; 5] = [
+    pub(super) const ALL: [Cause; 9] = [
         Self::RateLimit,
         Self::Lockout,
+        Self::Concurrency,
+        Self::UsageCap,
+        Self::InsufficientCredits,
+        Self::Unavailable,
         Self::CostExceedsLimit,
         Self::ConflictingCredentials,
         Self::Misconfigured,
@@ -44,6 +61,18 @@ impl Cause {
     /// The `code` of the problem document, such as `RATE_LIMIT_EXCEEDED`.
     pub fn code(self) -> &'static str {
         self.wording().code
+    }
+
+    /// What to tell a caller whom a limit of `class` refuses, and how long to have it wait.
+    pub(super) fn of(class: Class, obstacle: Obstacle) -> (Self, Option<Micros>) {
+        match (obstacle, class) {
+            (Obstacle::Unavailable, _) => (Self::Unavailable, Some(SECOND)),
+            (_, Class::Credits) => (Self::InsufficientCredits, None),
+            (Obstacle::Lasting, _) => (Self::CostExceedsLimit, None),
+            (Obstacle::Wait(wait), Class::Rate) => (Self::RateLimit, Some(wait)),
+            (Obstacle::Wait(wait), Class::Concurrency) => (Self::Concurrency, Some(wait)),
+            (Obstacle::Wait(wait), Class::Cap) => (Self::UsageCap, Some(wait)),
+        }
     }
 
     pub(super) const fn wording(self) -> Wording {
@@ -58,6 +87,32 @@ impl Cause {
             Self::Lockout => Wording {
                 detail: "Too many attempts to authenticate from this address. Wait, and then try again.",
                 ..Self::RateLimit.wording()
+            },
+            Self::Concurrency => Wording {
+                code: "CONCURRENCY_LIMIT_EXCEEDED",
+                title: "Concurrency limit exceeded",
+                detail: "Too many requests are in progress. Try again when one has finished.",
+                ..Self::RateLimit.wording()
+            },
+            Self::UsageCap => Wording {
+                code: "USAGE_CAPPED",
+                title: "Usage cap reached",
+                detail: "This request would pass the usage cap for the current period.",
+                ..Self::RateLimit.wording()
+            },
+            Self::InsufficientCredits => Wording {
+                status: StatusCode::PAYMENT_REQUIRED,
+                grpc: GrpcCode::RESOURCE_EXHAUSTED,
+                code: "INSUFFICIENT_CREDITS",
+                title: "Insufficient credits",
+                detail: "The balance does not cover this request. Add credits, and then try again.",
+            },
+            Self::Unavailable => Wording {
+                status: StatusCode::SERVICE_UNAVAILABLE,
+                grpc: GrpcCode::UNAVAILABLE,
+                code: "LIMITER_UNAVAILABLE",
+                title: "Limiter unavailable",
+                detail: "Usage cannot be recorded at the moment. Try again shortly.",
             },
             Self::CostExceedsLimit => Wording {
                 code: "COST_EXCEEDS_LIMIT",

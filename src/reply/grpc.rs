@@ -19,12 +19,40 @@ impl GrpcCode {
     pub(crate) const INVALID_ARGUMENT: Self = Self(3);
     pub(crate) const RESOURCE_EXHAUSTED: Self = Self(8);
     pub(crate) const INTERNAL: Self = Self(13);
+    pub(crate) const UNAVAILABLE: Self = Self(14);
     pub(crate) const UNAUTHENTICATED: Self = Self(16);
 
     /// The status in a response's headers or trailers.
     #[inline]
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
         headers.get(STATUS)?.to_str().ok()?.parse().ok().map(Self)
+    }
+
+    /// The status that tonic will make of `error`: that of a `Status` anywhere in its sources.
+    #[cfg(feature = "tonic")]
+    pub(crate) fn of_error<E: 'static>(error: &E) -> Option<Self> {
+        use std::{any::Any, error::Error};
+
+        let error: &dyn Any = error;
+        let status = error.downcast_ref::<tonic::Status>().or_else(|| {
+            let boxed: &(dyn Error + 'static) =
+                &**error.downcast_ref::<Box<dyn Error + Send + Sync>>()?;
+            std::iter::successors(Some(boxed), |&error| error.source())
+                .find_map(|error| error.downcast_ref())
+        });
+        status.map(|status| Self(status.code() as u16))
+    }
+
+    #[cfg(not(feature = "tonic"))]
+    pub(crate) fn of_error<E>(_: &E) -> Option<Self> {
+        None
+    }
+
+    /// As `google.rpc.Code` maps them.
+    pub(crate) fn http_status(self) -> u16 {
+        const BY_CODE: [u16; 17] =
+            [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+        BY_CODE.get(usize::from(self.0)).copied().unwrap_or(500)
     }
 }
 

@@ -6,6 +6,8 @@ mod grpc;
 mod headers;
 mod problem;
 mod refusal;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod store_error;
 mod voice;
 
 pub(crate) use self::{

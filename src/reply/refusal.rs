@@ -67,6 +67,7 @@ impl Refusal {
     }
 
     /// The exact time until the same request would pass. `None` if waiting cannot help.
+    /// For concurrency and an unavailable store it is only a hint.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.wait.map(Duration::from_micros)
     }
@@ -137,7 +138,10 @@ impl Refusal {
     /// The headers that both protocols have.
     fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        if let Some(Breach { rules, denial, unix }) = &self.0.breach {
+        // A store that cannot take a charge has nothing true to say of what remains.
+        if let Some(Breach { rules, denial, unix }) = &self.0.breach
+            && self.cause() != Cause::Unavailable
+        {
             let Denial { shortfall, standings } = &**denial;
             let snapshot = Snapshot { rules, standings, unix: *unix, shortfall: Some(*shortfall) };
             if let Some(prepared) = self.0.voice.headers.prepare(snapshot) {

@@ -13,8 +13,10 @@ use tracing::Level;
 use super::{Breach, Cause, Headers, Refusal, Replies, problem::Problems};
 use crate::{
     BuildError, ClientAddr, KeyDigest, RequestId,
+    decision::{Obstacle, Shortfall},
+    limit::Rule,
     log_budget::LogBudget,
-    time::{Micros, SECOND, Tick},
+    time::{Micros, SECOND, Tick, whole_seconds},
 };
 
 pub(crate) struct Voice {
@@ -22,6 +24,7 @@ pub(crate) struct Voice {
     pub(super) problems: Problems,
     layer: Option<String>,
     info_lines: LogBudget,
+    shadow_lines: LogBudget,
     named_the_fix: AtomicBool,
 }
 
@@ -51,10 +54,12 @@ impl Voice {
             problems: replies.build()?,
             layer,
             info_lines: LogBudget::new(10, SECOND),
+            shadow_lines: LogBudget::new(10, SECOND),
             named_the_fix: AtomicBool::new(false),
         }))
     }
 
+    /// Refuses for a reason that is no limit's.
     pub(crate) fn refuse(
         self: &Arc<Self>,
         cause: Cause,
@@ -62,64 +67,100 @@ impl Voice {
         subject: &impl Subject,
         now: Tick,
     ) -> Refusal {
-        self.logged(
-            Refusal::new(Arc::clone(self), cause, wait, None, subject.request_id()),
-            subject,
-            now,
-        )
+        self.log(Event { cause, wait, limit: None, plan: None, is_shadow: false }, subject, now);
+        Refusal::new(Arc::clone(self), cause, wait, None, subject.request_id())
     }
 
     pub(crate) fn refuse_breach(
         self: &Arc<Self>,
         breach: Breach,
+        plan: Option<&str>,
         subject: &impl Subject,
         now: Tick,
     ) -> Refusal {
-        let wait = breach.denial.shortfall.wait;
-        let cause = if wait.is_some() { Cause::RateLimit } else { Cause::CostExceedsLimit };
-        let refusal =
-            Refusal::new(Arc::clone(self), cause, wait, Some(breach), subject.request_id());
-        self.logged(refusal, subject, now)
+        let Shortfall { limit, obstacle } = breach.denial.shortfall;
+        let event = Event::of(&breach.rules[limit], obstacle, plan);
+        self.log(event, subject, now);
+        let (cause, wait) = (event.cause, event.wait);
+        Refusal::new(Arc::clone(self), cause, wait, Some(breach), subject.request_id())
     }
 
-    /// Every request meets the same mistake, so its `fix` is logged once.
-    pub(crate) fn refuse_miswired(
-        self: &Arc<Self>,
-        fix: &str,
+    pub(crate) fn note_shadow_breach(
+        &self,
+        rule: &Rule,
+        obstacle: Obstacle,
+        plan: Option<&str>,
         subject: &impl Subject,
         now: Tick,
-    ) -> Refusal {
+    ) {
+        self.log(Event::of(rule, obstacle, plan), subject, now);
+    }
+
+    pub(crate) fn note_shadow_lock(&self, wait: Micros, subject: &impl Subject, now: Tick) {
+        self.log(
+            Event {
+                cause: Cause::Lockout,
+                wait: Some(wait),
+                limit: None,
+                plan: None,
+                is_shadow: true,
+            },
+            subject,
+            now,
+        );
+    }
+
+    /// Every request meets the same wiring mistake, so its `fix` is logged once.
+    pub(crate) fn name_the_fix(&self, fix: &str) {
         if !self.named_the_fix.swap(true, Relaxed) {
             tracing::error!(target: "tower_quota", layer = self.layer, "{fix}");
         }
-        self.refuse(Cause::Misconfigured, None, subject, now)
     }
 
     /// Each refusal is one event. A flood of them drops from `INFO` to `DEBUG`.
-    fn logged(&self, refusal: Refusal, subject: &impl Subject, now: Tick) -> Refusal {
+    fn log(&self, event: Event<'_>, subject: &impl Subject, now: Tick) {
         macro_rules! event_at {
             ($level:expr) => {
                 tracing::event!(
                     target: "tower_quota",
                     $level,
-                    request_id = refusal.request_id().map(RequestId::as_str),
-                    cause = ?refusal.cause(),
+                    request_id = subject.request_id().as_ref().map(RequestId::as_str),
+                    cause = ?event.cause,
                     layer = self.layer,
-                    limit = refusal.limit(),
+                    limit = event.limit,
+                    plan = event.plan,
                     address = subject.address().map(tracing::field::display),
                     account = subject.account(),
                     key = subject.key().map(tracing::field::display),
-                    retry_after = refusal.retry_after_seconds(),
-                    "request refused",
+                    retry_after = event.wait.map(whole_seconds),
+                    "{}",
+                    if event.is_shadow { "request would be refused" } else { "request refused" },
                 )
             };
         }
-        if self.info_lines.take(now) {
+        // Apart, so that a limit on trial cannot crowd real refusals out of the log.
+        let budget = if event.is_shadow { &self.shadow_lines } else { &self.info_lines };
+        if budget.take(now) {
             event_at!(Level::INFO);
         } else {
             event_at!(Level::DEBUG);
         }
-        refusal
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Event<'a> {
+    cause: Cause,
+    wait: Option<Micros>,
+    limit: Option<&'a str>,
+    plan: Option<&'a str>,
+    is_shadow: bool,
+}
+
+impl<'a> Event<'a> {
+    fn of(rule: &'a Rule, obstacle: Obstacle, plan: Option<&'a str>) -> Self {
+        let (cause, wait) = Cause::of(rule.class, obstacle);
+        Self { cause, wait, limit: Some(&rule.name), plan, is_shadow: rule.is_shadow }
     }
 }
 

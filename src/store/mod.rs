@@ -1,23 +1,30 @@
 //! Keeps state, and applies all of a key's limits in one atomic step.
 
+#[cfg(feature = "persist")]
+mod file;
 mod memory;
+mod namespace;
 
 use std::{
-    error::Error,
     fmt,
     sync::{Arc, OnceLock},
 };
 
+#[cfg(feature = "persist")]
+pub use self::file::FileStore;
 use self::memory::Memory;
 pub use self::memory::{MemoryStore, StoreStats};
+pub(crate) use self::{
+    memory::Charge,
+    namespace::{Namespace, Placement},
+};
 use crate::{
-    BuildError, ClientAddr, KeyDigest, ManualClock,
+    BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
     clock::Clock,
-    decision::{Decision, Standings},
+    decision::{Correction, Decision, Report, Standings},
     digest::Digester,
-    error::checked_name,
-    limit::{Access, FailureRule, Failures, Rule},
-    time::{Micros, Tick},
+    limit::{Access, FailureRule, Failures, Moment, Rule},
+    time::{Micros, Now, Tick},
 };
 
 /// Where usage and locks are kept. Clones are the same store.
@@ -42,79 +49,59 @@ use crate::{
 pub struct Store(Arc<Shared>);
 
 struct Shared {
-    backend: Backend,
+    /// Where decisions are made.
+    memory: Arc<Memory>,
+    backing: Backing,
     digester: Digester,
     /// Set by the first Layer to use the store.
     clock: OnceLock<Clock>,
 }
 
-enum Backend {
-    Memory(Memory),
-}
-
-/// A store could not answer. The memory store always can.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum StoreError {}
-
-impl fmt::Display for StoreError {
-    fn fmt(&self, _: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {}
-    }
-}
-
-impl Error for StoreError {}
-
-/// The builder settings that say where a Layer's state is and what time it is there.
-#[derive(Debug, Default)]
-pub(crate) struct Placement {
-    pub(crate) name: Option<String>,
-    pub(crate) store: Option<Store>,
-    pub(crate) clock: Option<ManualClock>,
-}
-
-/// A Layer's own part of a store.
-#[derive(Debug)]
-pub(crate) struct Namespace {
-    pub(crate) name: Option<String>,
-    pub(crate) store: Store,
-    pub(crate) clock: Clock,
-    /// The name, or for a Layer without one, something that no other Layer has.
-    id: String,
-}
-
-impl Placement {
-    pub(crate) fn build(self) -> Result<Namespace, BuildError> {
-        let name = self.name.map(|name| checked_name("name", name)).transpose()?;
-        let store = self.store.unwrap_or_else(|| MemoryStore::new().into());
-        let Backend::Memory(memory) = &store.0.backend;
-        memory.check_settings()?;
-        let clock = Clock::new(self.clock);
-        if !store.0.clock.get_or_init(|| clock.clone()).is_same_as(&clock) {
-            return Err(BuildError::new("clock", "Layers that share a store must share a clock"));
-        }
-        let id = name.clone().unwrap_or_else(|| format!("#{}", rand::random::<u128>()));
-        Ok(Namespace { name, store, clock, id })
-    }
-}
-
-impl Namespace {
-    /// What sets the state of this Layer's `limit` apart from all other state.
-    pub(crate) fn scope(&self, limit: &str) -> KeyDigest {
-        // No key has fields with these tags, so a caller cannot send one that cancels a scope.
-        self.store
-            .digester()
-            .fields()
-            .add(b'L', self.id.as_bytes())
-            .add(b'l', limit.as_bytes())
-            .finish()
-    }
+/// What outlasts the process.
+enum Backing {
+    None,
+    #[cfg(feature = "persist")]
+    File(Box<file::File>),
 }
 
 impl Store {
     /// How full the store is, and how much it has had to forget.
     pub fn stats(&self) -> StoreStats {
-        self.memory().stats()
+        self.0.memory.stats()
+    }
+
+    /// Waits until all usage so far is in the store's file, if it has one.
+    ///
+    /// Dropping the last clone of a store does the same. Call this before exiting if one may
+    /// still be alive, in a static or a task.
+    pub async fn flush(&self) -> Result<(), StoreError> {
+        match &self.0.backing {
+            Backing::None => Ok(()),
+            #[cfg(feature = "persist")]
+            Backing::File(file) => file.flush().await,
+        }
+    }
+
+    fn new(memory: Arc<Memory>, digester: Digester, backing: Backing) -> Self {
+        Self(Arc::new(Shared { memory, backing, digester, clock: OnceLock::new() }))
+    }
+
+    /// Takes on one more Layer.
+    fn join(&self, name: Option<&str>, clock: &Clock) -> Result<(), BuildError> {
+        self.0.memory.check_settings()?;
+        if !self.0.clock.get_or_init(|| clock.clone()).is_same_as(clock) {
+            return Err(BuildError::new("clock", "Layers that share a store must share a clock"));
+        }
+        match (&self.0.backing, name) {
+            (Backing::None, _) => Ok(()),
+            #[cfg(feature = "persist")]
+            (Backing::File(file), Some(_)) => file.start(&self.0.memory, clock),
+            #[cfg(feature = "persist")]
+            (Backing::File(_), None) => Err(BuildError::new(
+                "name",
+                "a file store finds a Layer's usage by its name; give it one with `.name(..)`",
+            )),
+        }
     }
 
     #[inline]
@@ -122,73 +109,71 @@ impl Store {
         &self.0.digester
     }
 
-    /// Charges `cost` to all of `rules` or to none. An admission fills `standings`, if given.
-    #[inline]
-    pub(crate) fn charge(
+    /// Charges all of the limits or none. An admission fills `report`, which shadow limits need.
+    #[inline(always)]
+    pub(crate) fn charge(&self, charge: &Charge<'_>, report: Option<&mut Report>) -> Decision {
+        self.0.memory.charge(charge, report)
+    }
+
+    pub(crate) fn settle(&self, key: KeyDigest, now: Moment, corrections: &[Correction<'_>]) {
+        if !corrections.is_empty() {
+            self.0.memory.settle(key, now, corrections);
+        }
+    }
+
+    pub(crate) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) -> Standings {
+        self.0.memory.standings(key, rules, now)
+    }
+
+    pub(crate) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) {
+        self.0.memory.reset(key, rules, now);
+    }
+
+    /// Adds `amount` to the balance under `rule`, unless the key has had a top-up with `id`.
+    pub(crate) fn top_up(
         &self,
         key: KeyDigest,
-        rules: &[Arc<Rule>],
-        now: Tick,
-        cost: u64,
-        standings: Option<&mut Standings>,
-    ) -> Decision {
-        self.memory().charge(key, rules, now, cost, standings)
-    }
-
-    /// Corrects the charge made at `stamp` by `delta` units.
-    pub(crate) fn settle(
-        &self,
-        key: KeyDigest,
-        rules: &[Arc<Rule>],
-        now: Tick,
-        stamp: Tick,
-        delta: i64,
-    ) {
-        self.memory().settle(key, rules, now, stamp, delta);
-    }
-
-    pub(crate) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Tick) -> Standings {
-        self.memory().standings(key, rules, now)
-    }
-
-    pub(crate) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>]) {
-        self.memory().reset(key, rules);
+        rule: &Arc<Rule>,
+        id: &str,
+        amount: u64,
+        now: Moment,
+    ) -> Result<TopUp, TopUpError> {
+        let receipt = rule.scope.with(self.digester().fields().add(b'i', id.as_bytes()).finish());
+        self.0.memory.top_up(key, rule, receipt, amount, now)
     }
 
     #[inline]
-    pub(crate) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Tick) -> Access {
-        self.memory().access(key, rule, now)
+    pub(crate) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
+        self.0.memory.access(key, rule, now)
     }
 
     pub(crate) fn update_failures<T>(
         &self,
         (key, address): (KeyDigest, ClientAddr),
-        rule: &Arc<FailureRule>,
-        now: Tick,
+        rule: &FailureRule,
+        now: Now,
         update: impl FnOnce(&mut Failures) -> T,
     ) -> T {
-        self.memory().update_failures((key, address), rule, now, update)
+        self.0.memory.update_failures((key, address), rule, now, update)
     }
 
     /// Each locked address, with the time that its lock has left.
     pub(crate) fn locks(&self, rule: &FailureRule, now: Tick) -> Vec<(ClientAddr, Micros)> {
-        self.memory().locks(rule, now)
-    }
-
-    #[inline]
-    fn memory(&self) -> &Memory {
-        let Backend::Memory(memory) = &self.0.backend;
-        memory
+        self.0.memory.locks(rule, now)
     }
 }
 
 impl From<MemoryStore> for Store {
-    fn from(settings: MemoryStore) -> Self {
-        Self(Arc::new(Shared {
-            backend: Backend::Memory(Memory::new(settings)),
-            digester: Digester::random(),
-            clock: OnceLock::new(),
-        }))
+    fn from(bounds: MemoryStore) -> Self {
+        Self::new(Arc::new(Memory::new(bounds)), Digester::random(), Backing::None)
+    }
+}
+
+#[cfg(feature = "persist")]
+impl From<FileStore> for Store {
+    fn from(store: FileStore) -> Self {
+        let (memory, digester, file) = store.into_parts();
+        Self::new(memory, digester, Backing::File(Box::new(file)))
     }
 }
 

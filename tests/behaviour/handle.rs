@@ -21,7 +21,7 @@ fn handle_shares_the_layers_allowances() {
                 it.limit(),
                 it.used(),
                 it.remaining(),
-                it.reset_after().as_secs(),
+                it.reset_after().unwrap().as_secs(),
             )
         };
         usage.iter().map(row).collect()

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use sfv::{List, ListEntry, Parser};
 use tower::Layer;
-use tower_quota::{Headers, ManualClock, RateLimitLayer, SlidingWindow, TokenBucket};
+use tower_quota::{
+    Concurrency, Credits, FixedWindow, Headers, Key, ManualClock, MemoryStore, Plan, Policy,
+    RateLimitLayer, SlidingWindow, TokenBucket, UsageCap,
+};
 
 use crate::support::*;
 
@@ -118,10 +121,14 @@ fn members(reply: &Reply, name: &str) -> Vec<String> {
     let list: List = Parser::new(reply.header(name).unwrap()).parse().unwrap();
     let member = |entry| {
         let ListEntry::Item(item) = entry else { panic!("an inner list") };
-        let parameters = item
-            .params
-            .iter()
-            .map(|(key, value)| format!(" {key}={}", value.as_integer().unwrap()));
+        let parameters = item.params.iter().map(|(key, value)| {
+            format!(
+                " {key}={}",
+                value
+                    .as_integer()
+                    .map_or_else(|| value.as_string().unwrap().to_string(), |n| n.to_string())
+            )
+        });
         item.bare_item.as_string().unwrap().to_string() + &parameters.collect::<String>()
     };
     list.into_iter().map(member).collect()
@@ -186,4 +193,41 @@ fn ietf_fields_parse_at_the_extremes() {
         ["bucket-1us q=999999999999999 w=1", "window-1s q=0 w=1"]
     );
     assert_eq!(members(&reply, "ratelimit")[0], "window-1s a=0 r=0");
+}
+
+#[test]
+fn ietf_fields_describe_every_kind_of_limit() {
+    let plan = Plan::new()
+        .limit(Concurrency::new(8))
+        .limit(UsageCap::daily(100))
+        .limit(Credits::new())
+        .route("GET /ünï;\"x\",/{id}", FixedWindow::new(50, MINUTE));
+    let layer = RateLimitLayer::builder(Key::header("x-api-key"))
+        .policy(Policy::new(plan))
+        .headers(Headers::ietf());
+    let layer = layer.clock(&ManualClock::new()).store(MemoryStore::new()).build().unwrap();
+    at_once(layer.limiter().top_up("a", "first", 70)).unwrap();
+
+    let reply = layer.layer(Api::default()).ask(keyed("a").to("GET /ünï;\"x\",/1"));
+    let route = "GET /%C3%BCn%C3%AF%3B%22x%22%2C/{id} fixed-60s";
+    let policies = [
+        "concurrency q=8 qu=concurrent-requests",
+        "cap-day q=100",
+        "credits q=70",
+        &format!("{route} q=50 w=60"),
+    ];
+    assert_eq!(members(&reply, "ratelimit-policy"), policies);
+    let first = format!("{route} a=49 w=60 r=49 t=60");
+    let standings =
+        [&first, "concurrency a=7 r=7", "cap-day a=99 w=86400 r=99 t=86400", "credits a=69 r=69"];
+    assert_eq!(members(&reply, "ratelimit"), standings);
+}
+
+#[test]
+fn tighter_credits_outside_leave_no_reset_of_the_inner_limit() {
+    let credits = limits(&ManualClock::new(), Credits::new()).build().unwrap();
+    at_once(credits.limiter().top_up("a", "first", 3)).unwrap();
+    let reply =
+        (credits, per_minute(100, Headers::default())).layer(Api::default()).ask(keyed("a"));
+    assert_eq!((reply.remaining(), reply.header("x-ratelimit-reset")), (Some(2), None));
 }

@@ -1,6 +1,11 @@
 //! What users may rely on, tested through the public API. One binary, so that it links once.
 
 mod client_ip;
+mod concurrency;
+mod credits;
+#[cfg(feature = "persist")]
+mod file_store;
+mod fixed_window;
 mod gate;
 mod handle;
 mod headers;
@@ -8,11 +13,15 @@ mod keys;
 mod limits;
 mod lockout;
 mod memory_store;
+mod metering;
 mod model;
+mod plans;
 mod readiness;
 mod refusals;
 mod request_id;
 mod servers;
 mod settings;
+mod shadow;
 mod stacking;
 mod support;
+mod usage_cap;

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use tower::Layer;
-use tower_quota::{Limiter, ManualClock, MemoryStore, SlidingWindow, Store, TokenBucket};
+use tower_quota::{
+    Cause, Concurrency, Credits, Limit, Limiter, ManualClock, MemoryStore, SlidingWindow, Store,
+    TokenBucket, TopUpError, UsageCap,
+};
 
 use crate::support::*;
 
@@ -22,10 +25,6 @@ fn ten_an_hour(clock: &ManualClock, store: &Store) -> Limiter {
 
 fn use_each(limiter: &Limiter, prefix: &str, keys: usize, times: usize) {
     (0..keys).for_each(|n| assert_eq!(passes(limiter, &format!("{prefix}-{n}"), times), times));
-}
-
-fn used(limiter: &Limiter, key: &str) -> u64 {
-    at_once(limiter.usage(key)).unwrap()[0].used()
 }
 
 #[test]
@@ -98,9 +97,12 @@ fn exhausted_keys_go_last_and_soonest_ending_first() {
     assert_eq!(passes(&limiter, "first-in-last-out", 9), 9);
 
     assert_eq!(passes(&limiter, "new-1", 10), 10);
-    assert_eq!((used(&limiter, "light"), used(&limiter, "key-0")), (0, 10));
+    assert_eq!((used(&limiter, "light")[0], used(&limiter, "key-0")[0]), (0, 10));
     assert_eq!(passes(&limiter, "new-2", 10), 10);
-    assert_eq!(["key-0", "key-1", "first-in-last-out"].map(|key| used(&limiter, key)), [0, 10, 10]);
+    assert_eq!(
+        ["key-0", "key-1", "first-in-last-out"].map(|key| used(&limiter, key)[0]),
+        [0, 10, 10]
+    );
 }
 
 #[test]
@@ -166,6 +168,61 @@ fn layers_on_one_store_share_usage_only_by_name() {
     let lowered = at_once(named("api", hourly(5)).usage("a")).unwrap();
     assert_eq!(
         (lowered[0].used(), lowered[0].remaining(), lowered[0].reset_after()),
-        (20, 0, HOUR)
+        (20, 0, Some(HOUR))
     );
+}
+
+#[test]
+fn caps_credits_and_held_slots_are_never_forgotten() {
+    let (clock, store) = (ManualClock::new(), room_for(100));
+    let paid = Limiter::builder()
+        .limit(UsageCap::monthly(5))
+        .limit(Credits::new())
+        .limit(Concurrency::new(2));
+    let paid = paid.clock(&clock).store(store.clone()).build().unwrap();
+    at_once(paid.top_up("a", "first", 10)).unwrap();
+    let _held = at_once(paid.check("a")).unwrap();
+
+    use_each(&ten_an_hour(&clock, &store), "flood", 2_000, 10);
+    assert_eq!(used(&paid, "a"), [1, 1, 1]);
+    assert!(!at_once(paid.top_up("a", "first", 10)).unwrap().is_new);
+    assert!(store.stats().keys <= 100);
+}
+
+#[test]
+fn without_room_a_new_cap_or_slot_gets_503_and_rate_limits_go_on() {
+    let kinds: [Limit; 2] = [UsageCap::monthly(5).into(), Concurrency::new(5).into()];
+    for limit in kinds {
+        let (clock, store) = (ManualClock::new(), room_for(100));
+        let layer = limits(&clock, limit).store(store.clone()).build().unwrap();
+        let (api, limiter) = (layer.layer(Api::default()), layer.limiter());
+        let permits: Vec<_> = (0..90).map(|key| at_once(limiter.check(key)).unwrap()).collect();
+
+        let reply = api.ask(keyed("new"));
+        assert_eq!(reply.refusal(), (503, "LIMITER_UNAVAILABLE".into()));
+        assert_eq!((reply.retry_after(), reply.remaining()), (Some(1), None));
+        let grpc = api.ask(keyed("new").header("content-type", "application/grpc"));
+        assert_eq!(grpc.number("grpc-status"), Some(14));
+        assert_eq!(api.status(keyed("7")), 200);
+
+        let rate = ten_an_hour(&clock, &store);
+        use_each(&rate, "flood", 500, 1);
+        assert_eq!((passes(&rate, "newcomer", 20), store.stats().keys <= 100), (10, true));
+
+        // Room comes back as slots are freed and months are over.
+        drop(permits);
+        clock.advance(70 * DAY);
+        assert_eq!(api.status(keyed("new")), 200);
+    }
+}
+
+#[test]
+fn top_up_without_room_fails_whole() {
+    let limiter = Limiter::builder().limit(Credits::new()).store(room_for(4)).build().unwrap();
+    let top_up = |key| at_once(limiter.top_up(key, "first", 10));
+    assert!(top_up("a").is_ok() && top_up("b").is_ok());
+    assert!(
+        matches!(top_up("c"), Err(TopUpError::Store(error)) if error.to_string().contains("max_keys"))
+    );
+    assert_eq!(at_once(limiter.check("c")).unwrap_err().cause(), Cause::InsufficientCredits);
 }

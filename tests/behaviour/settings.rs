@@ -4,8 +4,9 @@ use std::{fmt::Debug, time::Duration};
 
 use http::StatusCode;
 use tower_quota::{
-    BuildError, Cause, ClientIp, Key, Limit, Limiter, LockoutLayer, ManualClock, MemoryStore,
-    RateLimitLayer, Replies, RequestIdLayer, SlidingWindow, Store, TokenBucket,
+    BuildError, Cause, ClientIp, Concurrency, Credits, FixedWindow, Key, Limit, Limiter,
+    LockoutLayer, ManualClock, MemoryStore, Plan, Policy, RateLimitLayer, Replies, RequestIdLayer,
+    SlidingWindow, Store, TokenBucket, UsageCap,
 };
 
 use crate::support::*;
@@ -64,7 +65,7 @@ fn bad_keys() {
         (Key::any_of([Key::bearer(), Key::global()]), "Key::any_of"),
         (Key::route_in(["users"]), "Key::route_in: \"users\""),
         (Key::route_in(["/a/{id"]), "Key::route_in: \"/a/{id\""),
-        (Key::route_in(["GET /a/{x}", "HEAD /a/{y}"]), "Key::route_in: \"HEAD /a/{y}\""),
+        (Key::route_in(["GET /a/{x}", "HEAD /a/{y}"]), "Key::route_in: \"GET /a/{y}\""),
     ];
     for (key, words) in cases {
         assert_names(once_for(key.clone()).build(), words);
@@ -132,4 +133,73 @@ fn bad_replies_and_stores() {
 fn layers_can_be_kept_and_shared_without_type_parameters() {
     fn shareable<T: Clone + Debug + Send + Sync + 'static>() {}
     shareable::<(RateLimitLayer, LockoutLayer, RequestIdLayer, Limiter, tower_quota::Refusal)>();
+}
+
+#[test]
+fn bad_paid_limits() {
+    assert_names(build(FixedWindow::new(1, Duration::ZERO)), "FixedWindow window");
+    assert_names(build(FixedWindow::new(u64::MAX, HOUR)), "FixedWindow limit");
+    assert_names(build(Concurrency::new(u64::MAX)), "Concurrency limit");
+    assert_names(build(UsageCap::daily(u64::MAX)), "UsageCap cap");
+    assert_names(
+        build(UsageCap::daily(1).time_zone("Mars/Olympus")),
+        "UsageCap::time_zone: \"Mars/Olympus\"",
+    );
+    for cap in [
+        UsageCap::monthly(1).billing_day(0),
+        UsageCap::monthly(1).billing_day(32),
+        UsageCap::daily(1).billing_day(1),
+    ] {
+        assert_names(build(cap), "UsageCap::billing_day");
+    }
+    assert_names(build(FixedWindow::new(1, HOUR).refund_on([600])), "refund_on: 600");
+}
+
+#[test]
+fn caps_and_credits_have_no_default_store() {
+    assert_names(build(UsageCap::monthly(1)), "invalid store: a restart would erase \"cap-month\"");
+    assert_names(build(Credits::new()), "invalid store: a restart would erase \"credits\"");
+}
+
+#[test]
+fn bad_policies() {
+    let window = || FixedWindow::new(1, HOUR);
+    let plan = || Plan::new().limit(window());
+    let cases = [
+        (Policy::new(Plan::new()), "invalid limit: there is none"),
+        (Policy::new(plan()).plan("pro", Plan::new()), "(in plan \"pro\")"),
+        (
+            Policy::new(plan()).plan("pro", plan()).plan("pro", plan()),
+            "two plans are called \"pro\"",
+        ),
+        (Policy::new(plan().route("search", window())), "invalid route: \"search\""),
+        (Policy::new(plan().route("GET /search?q", window())), "no query"),
+        (
+            Policy::new(plan().route("/a/{x}", window()).route("/a/{y}", window())),
+            "invalid route: \"/a/{y}\"",
+        ),
+        (
+            Policy::new(plan().route("GET /a", window()).route("get  /a", window())),
+            "(in route \"GET /a\")",
+        ),
+        (
+            Policy::new(plan().route("GET /a", FixedWindow::new(1, Duration::ZERO))),
+            "(in route \"GET /a\")",
+        ),
+        (
+            Policy::new(
+                Plan::new().limit(Credits::new()).route("/a", Credits::new().name("other")),
+            ),
+            "only one balance",
+        ),
+    ];
+    for (policy, words) in cases {
+        assert_names(Limiter::builder().policy(policy).store(MemoryStore::new()).build(), words);
+    }
+    assert_names(
+        Limiter::builder().limit(window()).policy(Policy::new(plan())).build(),
+        "invalid policy",
+    );
+    let unchosen = Policy::new(plan()).plan("pro", plan());
+    assert_names(RateLimitLayer::builder(Key::global()).policy(unchosen).build(), ".plan_by(..)");
 }

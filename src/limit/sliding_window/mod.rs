@@ -8,7 +8,10 @@ mod log;
 use std::time::Duration;
 
 use self::log::Log;
-use super::{Kind, Limit, checked_count};
+use super::{
+    Fit, Moment, Options, Terms, add_units, checked_count,
+    rule::{Algorithm, Arithmetic},
+};
 use crate::{
     BuildError,
     error::checked_period,
@@ -31,26 +34,21 @@ const BATCHES_PER_WINDOW: u64 = 3_600;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SlidingWindow {
-    name: Option<String>,
     limit: u64,
     window: Duration,
+    pub(super) options: Options,
 }
 
 impl SlidingWindow {
     /// Admits `limit` in the trailing `window`. A limit of 0 refuses everything.
     pub fn new(limit: u64, window: Duration) -> Self {
-        Self { name: None, limit, window }
+        Self { limit, window, options: Options::default() }
     }
 
-    /// Names the limit in headers, logs and usage. The default is like `window-3600s`.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-}
-
-impl From<SlidingWindow> for Limit {
-    fn from(SlidingWindow { name, limit, window }: SlidingWindow) -> Self {
-        Self { name, kind: Kind::Window { limit, window } }
+    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+        let window =
+            Window::new(self.limit, self.window, ("SlidingWindow limit", "SlidingWindow window"))?;
+        Ok((Algorithm::Window(window), Terms::timed("window", self.limit, self.window)))
     }
 }
 
@@ -98,32 +96,9 @@ impl Window {
         Ok(Self { limit, length, slack: u32::try_from(slack).unwrap_or(u32::MAX) })
     }
 
-    #[inline]
-    pub(super) fn wait(&self, hits: &Hits, now: Tick, cost: u64) -> Micros {
-        // This counts expired batches too. They are the first to leave, and take no waiting.
-        let excess = hits.units().saturating_add(cost).saturating_sub(self.limit);
-        if excess == 0 {
-            return 0;
-        }
-        let last_to_leave = hits.closed().and_then(|log| log.time_of_unit(excess));
-        last_to_leave.unwrap_or(hits.latest()).plus(self.length).since(now)
-    }
-
-    #[inline]
-    pub(super) fn commit(&self, hits: &mut Hits, now: Tick, cost: u64) {
-        let open = hits.open_mut();
-        let span = now.since(open.last) + Micros::from(open.span);
-        if span < self.slack.into() && open.units > 0 && !self.has_expired(open.last, now) {
-            *open =
-                OpenBatch { last: now, units: open.units.saturating_add(cost), span: span as u32 };
-        } else {
-            self.open_batch(hits, now, cost);
-        }
-    }
-
     fn open_batch(&self, hits: &mut Hits, now: Tick, cost: u64) {
-        let open = OpenBatch { last: now, units: cost, span: 0 };
-        if self.expires_at(hits) <= now {
+        let open = OpenBatch { last: now, units: add_units(0, cost), span: 0 };
+        if hits.units() == 0 || self.has_expired(hits.latest(), now) {
             *hits = Hits::Recent(open);
             return;
         }
@@ -139,8 +114,50 @@ impl Window {
         }
     }
 
+    #[inline]
+    fn has_expired(&self, hit: Tick, now: Tick) -> bool {
+        now.since(hit) >= self.length
+    }
+}
+
+impl Arithmetic for Window {
+    type Usage = Hits;
+
+    #[inline]
+    fn capacity(&self, _: &Hits) -> u64 {
+        self.limit
+    }
+
+    #[inline]
+    fn check(&self, hits: &Hits, Moment { tick: now, .. }: Moment, cost: u64) -> Fit {
+        // This counts expired batches too. They are the first to leave, and take no waiting.
+        let excess = hits.units().saturating_add(cost).saturating_sub(self.limit);
+        if excess == 0 {
+            return Fit::Now;
+        }
+        let last_to_leave = hits.closed().and_then(|log| log.time_of_unit(excess));
+        Fit::after(last_to_leave.unwrap_or(hits.latest()).plus(self.length).since(now))
+    }
+
+    #[inline]
+    fn commit(&self, hits: &mut Hits, Moment { tick: now, .. }: Moment, cost: u64) {
+        let open = hits.open_mut();
+        let span = now.since(open.last) + Micros::from(open.span);
+        if span < self.slack.into() && open.units > 0 && !self.has_expired(open.last, now) {
+            *open = OpenBatch { last: now, units: add_units(open.units, cost), span: span as u32 };
+        } else {
+            self.open_batch(hits, now, cost);
+        }
+    }
+
     /// Takes `units` out of the batch that was charged at `stamp`, if that still counts.
-    pub(super) fn refund(&self, hits: &mut Hits, now: Tick, stamp: Tick, units: u64) {
+    fn refund(
+        &self,
+        hits: &mut Hits,
+        Moment { tick: now, .. }: Moment,
+        Moment { tick: stamp, .. }: Moment,
+        units: u64,
+    ) {
         if self.has_expired(stamp, now) {
             return;
         }
@@ -152,7 +169,7 @@ impl Window {
         }
     }
 
-    pub(super) fn expires_at(&self, hits: &Hits) -> Tick {
+    fn expires_at(&self, hits: &Hits, _: Moment) -> Tick {
         match hits.units() {
             0 => hits.latest(),
             _ => hits.latest().plus(self.length),
@@ -160,17 +177,12 @@ impl Window {
     }
 
     #[inline]
-    pub(super) fn used(&self, hits: &Hits, now: Tick) -> u64 {
+    fn used(&self, hits: &Hits, Moment { tick: now, .. }: Moment) -> u64 {
         if self.has_expired(hits.latest(), now) {
             return 0;
         }
         let expired = hits.closed().map(|log| log.units_while(|at| self.has_expired(at, now)));
         hits.units() - expired.unwrap_or(0)
-    }
-
-    #[inline]
-    fn has_expired(&self, hit: Tick, now: Tick) -> bool {
-        now.since(hit) >= self.length
     }
 }
 

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::Snapshot;
 use crate::{
     decision::{Shortfall, Standings},
-    limit::{MAX_COUNT, Rule},
+    limit::{Class, MAX_COUNT, Rule, Standing, room},
     time::{micros, whole_seconds},
 };
 
@@ -39,14 +39,16 @@ impl Fields {
 }
 
 fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
-    let names = write_policies(headers, snapshot.rules);
+    let mut listed = write_policies(headers, snapshot.rules, snapshot.standings);
+    if listed.is_empty() {
+        return;
+    }
     let tightest = snapshot.tightest();
-    let mut list = String::with_capacity(names.len() * MEMBER_LEN);
-    for limit in
-        std::iter::once(tightest).chain((0..names.len()).filter(|&limit| limit != tightest))
-    {
-        let available = snapshot.remaining(limit);
-        start_member(&mut list, &names[limit]);
+    listed.sort_by_key(|&(limit, _)| Some(limit) != tightest);
+    let mut list = String::with_capacity(listed.len() * MEMBER_LEN);
+    for (limit, name) in listed {
+        let available = snapshot.standings[limit].remaining();
+        start_member(&mut list, &name);
         _ = match snapshot.resets_in(limit).map(whole_seconds) {
             Some(reset) => write!(list, ";a={available};w={reset};r={available};t={reset}"),
             None => write!(list, ";a={available};r={available}"),
@@ -61,39 +63,58 @@ fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
     headers.insert(RATE_LIMIT, list);
 }
 
-/// Adds `rules` to the policies that inner Layers have listed, and returns the names they went by.
+/// Adds `rules` to the policies that inner Layers have listed. Returns the position of each that it
+/// added, and the name that it went by. Credits have no quota, and so no policy, without a standing.
 pub(super) fn write_policies<'a>(
     headers: &mut HeaderMap,
     rules: &'a [Arc<Rule>],
-) -> Vec<Cow<'a, str>> {
+    standings: &[Standing],
+) -> Vec<(usize, Cow<'a, str>)> {
     let inner = text(headers, &POLICY);
     let mut list = String::with_capacity(rules.len() * MEMBER_LEN);
-    let mut names = Vec::with_capacity(rules.len());
-    for rule in rules {
-        // A field may not have a name twice, and two Layers can have limits with the same one.
-        let is_taken = |name: &str| {
-            [&inner, &list]
-                .iter()
-                .any(|list| list.split('"').any(|taken| taken.eq_ignore_ascii_case(name)))
+    let mut listed = Vec::with_capacity(rules.len());
+    for (limit, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.is_shadow) {
+        let Some(count) =
+            rule.terms.count.or(standings.get(limit).map(|standing| standing.capacity))
+        else {
+            continue;
         };
-        let mut name = Cow::Borrowed(rule.name.as_str());
-        for copy in 2.. {
-            if !is_taken(&name) {
-                break;
-            }
-            name = format!("{}-{copy}", rule.name).into();
-        }
-
-        // The field takes only whole seconds, so the rate is restated over the next one up.
-        let seconds = whole_seconds(micros(rule.period));
-        let quota =
-            u128::from(rule.count) * u128::from(seconds) * 1_000_000_000 / rule.period.as_nanos();
+        let name = unused_name(&rule.name, [&inner, &list]);
         start_member(&mut list, &name);
-        _ = write!(list, ";q={};w={seconds}", quota.min(MAX_COUNT.into()) as u64);
-        names.push(name);
+        _ = match rule.terms.period {
+            Some(period) => {
+                // The field takes only whole seconds, so the rate is restated over the next one up.
+                let seconds = whole_seconds(micros(period));
+                let quota =
+                    u128::from(count) * u128::from(seconds) * 1_000_000_000 / period.as_nanos();
+                write!(list, ";q={};w={seconds}", quota.min(MAX_COUNT.into()) as u64)
+            }
+            None if rule.class == Class::Concurrency => {
+                write!(list, r#";q={count};qu="concurrent-requests""#)
+            }
+            None => write!(list, ";q={count}"),
+        };
+        listed.push((limit, name));
     }
-    headers.insert(POLICY, join(&inner, &list));
-    names
+    if !listed.is_empty() {
+        headers.insert(POLICY, join(&inner, &list));
+    }
+    listed
+}
+
+/// A field may not have a name twice, and two Layers can have limits with the same one.
+fn unused_name<'a>(name: &'a str, lists: [&str; 2]) -> Cow<'a, str> {
+    let is_taken = |name: &str| {
+        lists.iter().any(|list| list.split('"').any(|taken| taken.eq_ignore_ascii_case(name)))
+    };
+    let mut unused = Cow::Borrowed(name);
+    for copy in 2.. {
+        if !is_taken(&unused) {
+            break;
+        }
+        unused = format!("{name}-{copy}").into();
+    }
+    unused
 }
 
 fn start_member(list: &mut String, name: &str) {
@@ -104,10 +125,10 @@ fn start_member(list: &mut String, name: &str) {
 }
 
 /// Orders lists by their first members: least available, and then last to rise.
-fn tightness(list: &str) -> Option<(u64, std::cmp::Reverse<Option<u64>>)> {
+fn tightness(list: &str) -> Option<impl Ord + use<>> {
     let first = list.split(',').next()?;
     let parameter = |name| first.split(';').find_map(|pair| pair.strip_prefix(name)?.parse().ok());
-    Some((parameter("a=")?, std::cmp::Reverse(parameter("w="))))
+    Some(room(parameter("a=")?, parameter("w=")))
 }
 
 fn text(headers: &HeaderMap, name: &HeaderName) -> String {

@@ -3,14 +3,14 @@
 mod ietf;
 mod trio;
 
-use std::{cmp::Reverse, sync::Arc};
+use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, header::RETRY_AFTER};
 
 use self::trio::Trio;
 use crate::{
-    decision::Shortfall,
-    limit::{Rule, Standing},
+    decision::{Obstacle, Shortfall},
+    limit::{Class, Rule, Standing},
     request_id::X_REQUEST_ID,
     time::Micros,
 };
@@ -82,24 +82,24 @@ impl Headers {
 
     #[inline]
     pub(crate) fn prepare(self, snapshot: Snapshot<'_>) -> Option<Prepared> {
-        Some(Prepared(Box::new(match self.style {
-            Style::Joined => Report::Trio(Trio::new(&trio::JOINED, snapshot)),
-            Style::Hyphenated => Report::Trio(Trio::new(&trio::HYPHENATED, snapshot)),
+        Some(Prepared(match self.style {
+            Style::Joined => Report::Trio(Trio::new(&trio::JOINED, snapshot)?),
+            Style::Hyphenated => Report::Trio(Trio::new(&trio::HYPHENATED, snapshot)?),
             Style::Ietf => Report::Ietf(ietf::Fields::new(snapshot)),
             Style::None => return None,
-        })))
+        }))
     }
 
     /// On an inner refusal the limit that refused is the one to report, but policies all still hold.
     pub(crate) fn write_around_refusal(self, headers: &mut HeaderMap, rules: &[Arc<Rule>]) {
         if self.style == Style::Ietf {
-            ietf::write_policies(headers, rules);
+            ietf::write_policies(headers, rules, &[]);
         }
     }
 }
 
 /// A Layer's headers, waiting for the response that they go on.
-pub(crate) struct Prepared(Box<Report>);
+pub(crate) struct Prepared(Report);
 
 enum Report {
     Trio(Trio),
@@ -109,7 +109,7 @@ enum Report {
 impl Prepared {
     /// Adds this Layer's standing to whatever inner Layers have reported.
     pub(crate) fn write(&self, headers: &mut HeaderMap) {
-        match &*self.0 {
+        match &self.0 {
             Report::Trio(trio) => trio.write(headers),
             Report::Ietf(fields) => fields.write(headers),
         }
@@ -127,30 +127,31 @@ pub(crate) struct Snapshot<'a> {
 
 impl Snapshot<'_> {
     /// The position of the limit that matters most to the caller.
+    ///
+    /// Free slots say nothing of how many requests can follow one another, so concurrency is
+    /// reported only when it refuses.
     #[inline]
-    pub(crate) fn tightest(&self) -> usize {
+    pub(crate) fn tightest(&self) -> Option<usize> {
+        let is_reported = |rule: &Rule| !rule.is_shadow && rule.class != Class::Concurrency;
         match self.shortfall {
-            Some(shortfall) => shortfall.limit,
-            // Of limits with as little left, the last to rise is when one more passes.
+            Some(shortfall) => Some(shortfall.limit),
             None => (0..self.rules.len())
-                .min_by_key(|&limit| {
-                    (self.remaining(limit), Reverse(self.standings[limit].rises_in))
-                })
-                .unwrap_or(0),
+                .filter(|&limit| is_reported(&self.rules[limit]))
+                .min_by_key(|&limit| self.standings[limit].room()),
         }
-    }
-
-    #[inline]
-    fn remaining(&self, limit: usize) -> u64 {
-        self.rules[limit].remaining(self.standings[limit])
     }
 
     /// `None` where waiting cannot help.
     #[inline]
     fn resets_in(&self, limit: usize) -> Option<Micros> {
-        match self.shortfall {
-            Some(shortfall) if shortfall.limit == limit => shortfall.wait,
-            _ => Some(self.standings[limit].rises_in),
+        match self
+            .shortfall
+            .filter(|shortfall| shortfall.limit == limit)
+            .map(|shortfall| shortfall.obstacle)
+        {
+            Some(Obstacle::Wait(wait)) => Some(wait),
+            Some(Obstacle::Lasting | Obstacle::Unavailable) => None,
+            None => self.standings[limit].rises_in(),
         }
     }
 }

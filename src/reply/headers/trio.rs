@@ -1,12 +1,11 @@
 //! The customary limit, remaining and reset headers.
 
-use std::{cmp::Reverse, num::NonZeroU64};
-
 use http::{HeaderMap, HeaderName};
 
 use super::Snapshot;
 use crate::{
     header_scan::{self, Lines},
+    limit::room,
     time::whole_seconds,
 };
 
@@ -29,35 +28,32 @@ pub(super) struct Trio {
     names: &'static Names,
     limit: u64,
     remaining: u64,
-    reset: Option<NonZeroU64>,
+    reset: Option<u64>,
 }
 
 impl Trio {
+    /// `None` if there is no limit to report.
     #[inline]
-    pub(super) fn new(names: &'static Names, snapshot: Snapshot<'_>) -> Self {
-        let tightest = snapshot.tightest();
+    pub(super) fn new(names: &'static Names, snapshot: Snapshot<'_>) -> Option<Self> {
+        let tightest = snapshot.tightest()?;
+        let standing = snapshot.standings[tightest];
         let reset = snapshot.resets_in(tightest).map(|wait| whole_seconds(snapshot.unix + wait));
-        Self {
-            names,
-            limit: snapshot.rules[tightest].capacity(),
-            remaining: snapshot.remaining(tightest),
-            reset: reset.and_then(NonZeroU64::new),
-        }
+        Some(Self { names, limit: standing.capacity, remaining: standing.remaining(), reset })
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {
         let Names([limit, remaining, reset]) = self.names;
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
         if let Some(inner) = number(headers, remaining) {
-            let inner_reset = number(headers, reset).and_then(NonZeroU64::new);
-            if (inner, Reverse(inner_reset)) <= (self.remaining, Reverse(self.reset)) {
+            if room(inner, number(headers, reset)) <= room(self.remaining, self.reset) {
                 return;
             }
+            headers.remove(reset);
         }
         headers.insert(limit, self.limit.into());
         headers.insert(remaining, self.remaining.into());
         if let Some(seconds) = self.reset {
-            headers.insert(reset, seconds.get().into());
+            headers.insert(reset, seconds.into());
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::table::BYTES_PER_KEY;
+use super::{entry::Content, table::BYTES_PER_KEY};
 use crate::{
     BuildError,
     log_budget::LogBudget,
-    time::{SECOND, Tick},
+    time::{MINUTE, Tick},
 };
 
 /// Room for a few full windows, however large their limits.
@@ -17,6 +17,9 @@ const MIN_BYTES: usize = 256 << 10;
 /// It drops expired keys by itself. When it is full it forgets the least-used keys outside the
 /// newest tenth, and only when there are none, exhausted keys and locks, soonest-ending first.
 /// So a flood of new keys frees nobody, and newcomers are still limited.
+///
+/// Caps, credits and held slots are never forgotten. They may fill nine tenths of the store, and
+/// past that a new one gets a 503.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MemoryStore {
@@ -64,9 +67,30 @@ pub struct StoreStats {
 pub(super) struct Budget {
     bounds: MemoryStore,
     keys: AtomicUsize,
+    /// Those of the keys that cannot be evicted.
+    pinned: AtomicUsize,
     bytes: AtomicUsize,
     evictions: AtomicU64,
     warnings: LogBudget,
+    errors: LogBudget,
+}
+
+/// What some entries take of the budget.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    keys: usize,
+    pinned: usize,
+    bytes: usize,
+}
+
+impl Size {
+    pub(super) fn and(self, content: &Content) -> Self {
+        Self {
+            keys: self.keys + 1,
+            pinned: self.pinned + usize::from(content.is_pinned()),
+            bytes: self.bytes + BYTES_PER_KEY + content.heap_bytes(),
+        }
+    }
 }
 
 impl Budget {
@@ -74,9 +98,11 @@ impl Budget {
         Self {
             bounds,
             keys: AtomicUsize::new(0),
+            pinned: AtomicUsize::new(0),
             bytes: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
-            warnings: LogBudget::new(1, 60 * SECOND),
+            warnings: LogBudget::new(1, MINUTE),
+            errors: LogBudget::new(1, MINUTE),
         }
     }
 
@@ -99,14 +125,21 @@ impl Budget {
         keys > self.bounds.max_keys || bytes > self.bounds.max_bytes
     }
 
-    pub(super) fn add_key(&self, heap_bytes: usize) {
-        self.keys.fetch_add(1, Relaxed);
-        self.bytes.fetch_add(BYTES_PER_KEY + heap_bytes, Relaxed);
+    /// The last tenth is for keys that can be evicted, so that rate limits go on working.
+    pub(super) fn can_pin(&self) -> bool {
+        self.pinned.load(Relaxed) < self.most_keys() - self.most_keys() / 10
     }
 
-    pub(super) fn remove_keys(&self, keys: usize, heap_bytes: usize) {
-        self.keys.fetch_sub(keys, Relaxed);
-        self.bytes.fetch_sub(keys * BYTES_PER_KEY + heap_bytes, Relaxed);
+    pub(super) fn add(&self, size: Size) {
+        self.keys.fetch_add(size.keys, Relaxed);
+        self.pinned.fetch_add(size.pinned, Relaxed);
+        self.bytes.fetch_add(size.bytes, Relaxed);
+    }
+
+    pub(super) fn remove(&self, size: Size) {
+        self.keys.fetch_sub(size.keys, Relaxed);
+        self.pinned.fetch_sub(size.pinned, Relaxed);
+        self.bytes.fetch_sub(size.bytes, Relaxed);
     }
 
     /// Notes a change in a key's size, and says whether it grew.
@@ -128,6 +161,16 @@ impl Budget {
                 bytes,
                 evictions,
                 "the memory store is full and is forgetting keys; raise `max_keys` or `max_bytes`",
+            );
+        }
+    }
+
+    pub(super) fn report_no_room(&self, now: Tick) {
+        if self.errors.take(now) {
+            tracing::error!(
+                target: "tower_quota",
+                keys = self.stats().keys,
+                "the store has no room for more caps, credits or slots; raise `max_keys` or `max_bytes`",
             );
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     ClientAddr, KeyDigest,
-    limit::{Access, FailureRule, Failures, Fit, Rule, State},
+    limit::{Class, Failures, Fit, LockHistory, Moment, Rule, State},
     time::Tick,
 };
 
@@ -13,16 +13,24 @@ pub(super) struct Entry {
     pub(super) content: Content,
 }
 
-/// Each holds the rule last applied to it, only so that sweeps and eviction can judge it.
 pub(super) enum Content {
-    Usage { rule: Arc<Rule>, state: State },
+    /// The rule is the one last applied. It is here only so that sweeps and eviction can judge it.
+    Usage {
+        rule: Arc<Rule>,
+        state: State,
+    },
     Offender(Box<Offender>),
+    /// The entry's id stands for a top-up that has been applied.
+    TopUp,
 }
 
 pub(super) struct Offender {
-    pub(super) rule: Arc<FailureRule>,
+    pub(super) scope: KeyDigest,
     pub(super) address: ClientAddr,
     pub(super) record: Failures,
+    /// The rule's verdicts on the record when it last changed.
+    pub(super) expires_at: Tick,
+    pub(super) weight: u64,
 }
 
 /// The lesser is forgotten first.
@@ -34,6 +42,7 @@ pub(super) enum Worth {
     Blocked {
         until: Tick,
     },
+    Pinned,
 }
 
 impl Content {
@@ -45,33 +54,54 @@ impl Content {
         match self {
             Self::Usage { state, .. } => state.heap_bytes(),
             Self::Offender(offender) => size_of::<Offender>() + offender.record.heap_bytes(),
+            Self::TopUp => 0,
         }
     }
 
-    pub(super) fn expires_at(&self) -> Tick {
+    /// Whether it is never forgotten before it expires.
+    pub(super) fn is_pinned(&self) -> bool {
         match self {
-            Self::Usage { rule, state } => rule.expires_at(state),
-            Self::Offender(offender) => offender.rule.expires_at(&offender.record),
+            Self::Usage { rule, .. } => rule.class != Class::Rate,
+            Self::Offender(_) => false,
+            Self::TopUp => true,
         }
     }
 
-    pub(super) fn worth(&self, now: Tick) -> Worth {
-        let expires_at = self.expires_at();
-        if expires_at <= now {
+    /// Whether a store with a file keeps it there.
+    pub(super) fn is_durable(&self) -> bool {
+        match self {
+            Self::Usage { rule, .. } => rule.class.is_durable(),
+            Self::Offender(offender) => offender.record.locks != LockHistory::NONE,
+            Self::TopUp => true,
+        }
+    }
+
+    pub(super) fn expires_at(&self, now: Moment) -> Tick {
+        match self {
+            Self::Usage { rule, state } => rule.expires_at(state, now),
+            Self::Offender(offender) => offender.expires_at,
+            Self::TopUp => Tick(u64::MAX),
+        }
+    }
+
+    pub(super) fn worth(&self, now: Moment) -> Worth {
+        let expires_at = self.expires_at(now);
+        if expires_at <= now.tick {
             return Worth::Expired;
         }
         match self {
-            Self::Usage { rule, state } => {
-                let now = now.max(state.latest());
+            Self::Usage { rule, state } if !self.is_pinned() => {
+                let now = now.not_before(state.latest());
                 match rule.check(state, now, 1) {
                     Fit::Now => Worth::Used(rule.used(state, now)),
                     Fit::After(_) | Fit::Never => Worth::Blocked { until: expires_at },
                 }
             }
-            Self::Offender(offender) => match offender.rule.access(&offender.record, now) {
-                Access::Open { .. } => Worth::Used(offender.rule.used(&offender.record, now)),
-                Access::Locked { wait } => Worth::Blocked { until: now.plus(wait) },
+            Self::Offender(offender) => match offender.record.locks.locked_until {
+                until if until > now.tick => Worth::Blocked { until },
+                _ => Worth::Used(offender.weight),
             },
+            Self::Usage { .. } | Self::TopUp => Worth::Pinned,
         }
     }
 }

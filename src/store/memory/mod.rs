@@ -3,36 +3,41 @@
 //! A key's digest picks the shard, so one lock covers all of that key's limits.
 
 mod budget;
+mod charge;
 mod entry;
+#[cfg(feature = "persist")]
+mod journal;
 mod table;
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use smallvec::SmallVec;
 use spin::{
     mutex::{SpinMutex, SpinMutexGuard},
     relax::Yield,
 };
 
 pub use self::budget::{MemoryStore, StoreStats};
+pub(crate) use self::charge::Charge;
+#[cfg(feature = "persist")]
+pub(super) use self::journal::Record;
 use self::{
     budget::Budget,
     entry::{Content, Offender},
     table::Table,
 };
 use crate::{
-    BuildError, ClientAddr, KeyDigest,
-    decision::{Decision, Denial, Shortfall, Standings},
-    limit::{Access, FailureRule, Failures, Fit, Rule},
-    time::{Micros, SECOND, Tick},
+    BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
+    decision::{Correction, Standings},
+    limit::{Access, Balance, FailureRule, Failures, Moment, Rule, State},
+    time::{Micros, Now, SECOND, Tick},
 };
 
 /// Growing, sweeping and evicting each go over one shard, so this bounds the slowest call.
 const KEYS_PER_SHARD: usize = 8_192;
-const MAX_SHARDS: usize = 16_384;
+const MAX_SHARDS: usize = KeyDigest::HOME as usize + 1;
 
 /// How long the calls to a busy store take to sweep all of it.
 const SWEEP_ROUND: Micros = 60 * SECOND;
@@ -40,6 +45,8 @@ const SWEEP_ROUND: Micros = 60 * SECOND;
 pub(super) struct Memory {
     shards: Box<[Shard]>,
     budget: Budget,
+    /// False while the file behind this memory cannot be written.
+    can_persist: AtomicBool,
     sweep_due: AtomicU64,
     sweeps: AtomicUsize,
 }
@@ -59,6 +66,7 @@ impl Memory {
         Self {
             shards: (0..shards).map(|_| Shard::default()).collect(),
             budget,
+            can_persist: AtomicBool::new(true),
             sweep_due: AtomicU64::new(0),
             sweeps: AtomicUsize::new(0),
         }
@@ -72,139 +80,105 @@ impl Memory {
         self.budget.stats()
     }
 
-    pub(super) fn charge(
-        &self,
-        key: KeyDigest,
-        rules: &[Arc<Rule>],
-        now: Tick,
-        cost: u64,
-        standings: Option<&mut Standings>,
-    ) -> Decision {
-        self.sweep_if_due(now);
-        // Told the number of limits, the compiler unrolls the loops over them.
-        match rules.len() {
-            1 => self.charge_rows(key, rules, &mut [None; 1], now, cost, standings),
-            2 => self.charge_rows(key, rules, &mut [None; 2], now, cost, standings),
-            len => {
-                let mut rows = SmallVec::<[_; 8]>::from_elem(None, len);
-                self.charge_rows(key, rules, &mut rows, now, cost, standings)
-            }
-        }
-    }
-
-    /// `rows` is room to note where each limit's state is.
-    #[inline(always)]
-    fn charge_rows(
-        &self,
-        key: KeyDigest,
-        rules: &[Arc<Rule>],
-        rows: &mut [Option<usize>],
-        now: Tick,
-        cost: u64,
-        standings: Option<&mut Standings>,
-    ) -> Decision {
+    /// A settlement is never refused: the work has been done, and there must be a record of it.
+    pub(super) fn settle(&self, key: KeyDigest, now: Moment, corrections: &[Correction<'_>]) {
         let mut table = self.lock(key);
-
-        let mut stamp = now;
-        for (rule, row) in rules.iter().zip(&mut *rows) {
-            *row = table.find(key.within(rule.scope));
-            stamp = stamp.max(table.state(*row, rule).latest());
-        }
-
-        let mut worst = (Fit::Now, 0);
-        for (limit, (rule, &row)) in rules.iter().zip(&*rows).enumerate() {
-            let fit = rule.check(table.state(row, rule), stamp, cost);
-            if fit > worst.0 {
-                worst = (fit, limit);
-            }
-        }
-        if worst.0 != Fit::Now {
-            let wait = if let Fit::After(wait) = worst.0 { Some(wait) } else { None };
-            let mut standings = Standings::new();
-            table.report(rules, rows, stamp, &mut standings);
-            drop(table);
-            return Err(Box::new(Denial {
-                shortfall: Shortfall { limit: worst.1, wait },
-                standings,
-            }));
-        }
-
         let mut grew = false;
-        for (rule, row) in rules.iter().zip(&mut *rows) {
-            grew |= row.is_none();
-            let row = *row.get_or_insert_with(|| {
-                table.insert(key.within(rule.scope), Content::usage(rule), &self.budget)
+        for &Correction { rule, stamp, delta } in corrections {
+            let id = key.within(rule.scope);
+            let row = table.find(id).unwrap_or_else(|| {
+                grew = true;
+                table.insert(id, Content::usage(rule), &self.budget)
             });
-            grew |= table.update(row, rule, &self.budget, |state| rule.commit(state, stamp, cost));
-        }
-        if let Some(standings) = standings {
-            table.report(rules, rows, stamp, standings);
+            grew |= table.update(row, rule, &self.budget, |state| {
+                rule.settle(state, now.not_before(state.latest()), stamp, delta);
+            });
         }
         if grew {
             table.keep_within(&self.budget, now);
         }
-        Ok(stamp)
     }
 
-    pub(super) fn settle(
-        &self,
-        key: KeyDigest,
-        rules: &[Arc<Rule>],
-        now: Tick,
-        stamp: Tick,
-        delta: i64,
-    ) {
-        let mut table = self.lock(key);
-        for rule in rules {
-            if let Some(row) = table.find(key.within(rule.scope)) {
-                table.update(row, rule, &self.budget, |state| {
-                    rule.settle(state, now.max(state.latest()), stamp, delta);
-                });
-            }
-        }
-    }
-
-    pub(super) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Tick) -> Standings {
+    pub(super) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) -> Standings {
         let table = self.lock(key);
         let standing = |rule: &Arc<Rule>| {
-            let state = table.state(table.find(key.within(rule.scope)), rule);
-            rule.standing(state, now.max(state.latest()))
+            let row = table.find(key.within(rule.scope));
+            table.read(row, rule, |state| rule.standing(state, now.not_before(state.latest())))
         };
         rules.iter().map(standing).collect()
     }
 
-    pub(super) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>]) {
+    pub(super) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) {
         let mut table = self.lock(key);
         for rule in rules {
             if let Some(row) = table.find(key.within(rule.scope)) {
-                table.update(row, rule, &self.budget, |state| *state = rule.new_state());
+                table.update(row, rule, &self.budget, |state| state.reset(now));
             }
         }
     }
 
+    /// `receipt` is the scope of the top-up's id.
+    pub(super) fn top_up(
+        &self,
+        key: KeyDigest,
+        rule: &Arc<Rule>,
+        receipt: KeyDigest,
+        amount: u64,
+        now: Moment,
+    ) -> Result<TopUp, TopUpError> {
+        let mut table = self.lock(key);
+        let id = key.within(rule.scope);
+        let row = table.find(id);
+        let balance = match table.state(row) {
+            Some(&State::Credits(balance)) => balance,
+            _ => Balance::NONE,
+        };
+        if table.find(key.within(receipt)).is_some() {
+            return Ok(TopUp { is_new: false, balance: balance.net() });
+        }
+        let balance = balance.topped_up(amount).ok_or(TopUpError::TooLarge)?;
+        if !self.budget.can_pin() {
+            return Err(
+                StoreError("the store is full; raise `max_keys` or `max_bytes`".into()).into()
+            );
+        }
+        let row = row.unwrap_or_else(|| table.insert(id, Content::usage(rule), &self.budget));
+        table.update(row, rule, &self.budget, |state| *state = State::Credits(balance));
+        table.insert(key.within(receipt), Content::TopUp, &self.budget);
+        table.keep_within(&self.budget, now);
+        Ok(TopUp { is_new: true, balance: balance.net() })
+    }
+
     #[inline]
-    pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Tick) -> Access {
-        self.sweep_if_due(now);
+    pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
+        self.sweep_if_due(Moment::new(now, None));
         let table = self.lock(key);
         let offender = table.find(key.within(rule.scope)).and_then(|row| table.offender(row));
-        rule.access(offender.map_or(&Failures::NONE, |offender| &offender.record), now)
+        rule.access(offender.map_or(&Failures::NONE, |offender| &offender.record), now.tick)
     }
 
     pub(super) fn update_failures<T>(
         &self,
         (key, address): (KeyDigest, ClientAddr),
-        rule: &Arc<FailureRule>,
-        now: Tick,
+        rule: &FailureRule,
+        now: Now,
         update: impl FnOnce(&mut Failures) -> T,
     ) -> T {
         let mut table = self.lock(key);
         let id = key.within(rule.scope);
         let row = table.find(id).unwrap_or_else(|| {
-            let offender = Offender { rule: Arc::clone(rule), address, record: Failures::NONE };
+            let record = Failures::NONE;
+            let offender =
+                Offender { scope: rule.scope, address, record, expires_at: now.tick, weight: 0 };
             table.insert(id, Content::Offender(Box::new(offender)), &self.budget)
         });
-        let outcome = table.update_offender(row, &self.budget, update);
-        table.keep_within(&self.budget, now);
+        let outcome = table.update_offender(row, &self.budget, |offender| {
+            let outcome = update(&mut offender.record);
+            offender.expires_at = rule.expires_at(&offender.record);
+            offender.weight = rule.used(&offender.record, now.tick);
+            outcome
+        });
+        table.keep_within(&self.budget, Moment::new(now, None));
         outcome
     }
 
@@ -212,7 +186,7 @@ impl Memory {
         let mut locks = Vec::new();
         for Shard(table) in &self.shards {
             let table = table.lock();
-            for offender in table.offenders().filter(|offender| offender.rule.scope == rule.scope) {
+            for offender in table.offenders().filter(|offender| offender.scope == rule.scope) {
                 if let Access::Locked { wait } = rule.access(&offender.record, now) {
                     locks.push((offender.address, wait));
                 }
@@ -229,16 +203,16 @@ impl Memory {
 
     /// Calls take turns to sweep a shard, so expired keys go without a background task.
     #[inline]
-    fn sweep_if_due(&self, now: Tick) {
+    fn sweep_if_due(&self, now: Moment) {
         let due = self.sweep_due.load(Relaxed);
-        if now.0 >= due {
+        if now.tick.0 >= due {
             self.sweep_next_shard(due, now);
         }
     }
 
     #[cold]
-    fn sweep_next_shard(&self, due: u64, now: Tick) {
-        let next_due = now.plus(SWEEP_ROUND / self.shards.len() as u64);
+    fn sweep_next_shard(&self, due: u64, now: Moment) {
+        let next_due = now.tick.plus(SWEEP_ROUND / self.shards.len() as u64);
         if self.sweep_due.compare_exchange(due, next_due.0, Relaxed, Relaxed).is_ok() {
             let turn = self.sweeps.fetch_add(1, Relaxed) % self.shards.len();
             self.shards[turn].0.lock().sweep(&self.budget, now);

@@ -3,19 +3,19 @@
 //! A hash table is up to half empty, so it holds four-byte positions and not the entries. The list
 //! also tells the newest keys from the rest at no cost.
 
-use std::sync::Arc;
+use std::{collections::HashSet, hash::BuildHasherDefault, sync::Arc};
 
 use hashbrown::HashTable;
 
 use super::{
-    budget::Budget,
+    budget::{Budget, Size},
     entry::{Content, Entry, Offender, Worth},
 };
 use crate::{
     KeyDigest,
     decision::Standings,
-    limit::{Failures, Rule, State},
-    time::Tick,
+    digest::LowWord,
+    limit::{Moment, Rule, State},
 };
 
 /// An entry, with its share of the list's spare room and of the hash table at its emptiest.
@@ -24,10 +24,14 @@ pub(super) const BYTES_PER_KEY: usize = size_of::<Entry>() * 5 / 4 + 12;
 /// Ranking a table takes a pass over it, so each pass frees this share of it.
 const EVICTED_PER_PASS: usize = 32;
 
+/// In this order, so that what every request reads is in the lock's cache line.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Table {
     entries: Vec<Entry>,
     rows: HashTable<u32>,
+    /// The durable entries that have changed since they were last written, if there is a file.
+    pub(super) unwritten: Option<HashSet<KeyDigest, BuildHasherDefault<LowWord>>>,
 }
 
 impl Table {
@@ -38,10 +42,29 @@ impl Table {
     }
 
     #[inline(always)]
-    pub(super) fn state(&self, row: Option<usize>, rule: &Rule) -> &State {
-        match row.map(|row| &self.entries[row].content) {
-            Some(Content::Usage { state, .. }) => state,
-            _ => rule.unused(),
+    pub(super) fn content(&self, row: usize) -> &Content {
+        &self.entries[row].content
+    }
+
+    #[inline(always)]
+    pub(super) fn state(&self, row: Option<usize>) -> Option<&State> {
+        match self.content(row?) {
+            Content::Usage { state, .. } => Some(state),
+            _ => None,
+        }
+    }
+
+    /// Reads the state in `row`, or with no row, that of a key which has used nothing.
+    #[inline]
+    pub(super) fn read<T>(
+        &self,
+        row: Option<usize>,
+        rule: &Rule,
+        read: impl FnOnce(&State) -> T,
+    ) -> T {
+        match self.state(row) {
+            Some(state) => read(state),
+            None => read(&rule.new_state()),
         }
     }
 
@@ -50,19 +73,19 @@ impl Table {
         &self,
         rules: &[Arc<Rule>],
         rows: &[Option<usize>],
-        now: Tick,
+        now: Moment,
         standings: &mut Standings,
     ) {
         for (rule, &row) in rules.iter().zip(rows) {
-            standings.push(rule.standing(self.state(row, rule), now));
+            standings.push(self.read(row, rule, |state| rule.standing(state, now)));
         }
     }
 
     #[inline]
     pub(super) fn offender(&self, row: usize) -> Option<&Offender> {
-        match &self.entries[row].content {
+        match self.content(row) {
             Content::Offender(offender) => Some(offender),
-            Content::Usage { .. } => None,
+            _ => None,
         }
     }
 
@@ -72,7 +95,10 @@ impl Table {
 
     /// Adds an entry and moves no other. Call [`keep_within`](Self::keep_within) before unlocking.
     pub(super) fn insert(&mut self, id: KeyDigest, content: Content, budget: &Budget) -> usize {
-        budget.add_key(content.heap_bytes());
+        budget.add(Size::default().and(&content));
+        if content.is_durable() {
+            self.note_change(id);
+        }
         let row = self.entries.len();
         if row == self.entries.capacity() {
             self.entries.reserve_exact(spare_room(row));
@@ -91,6 +117,9 @@ impl Table {
         budget: &Budget,
         update: impl FnOnce(&mut State),
     ) -> bool {
+        if applied.class.is_durable() {
+            self.note_change(self.entries[row].id);
+        }
         let Content::Usage { rule, state } = &mut self.entries[row].content else {
             unreachable!("a limit's scope is not a lockout's");
         };
@@ -106,35 +135,46 @@ impl Table {
         &mut self,
         row: usize,
         budget: &Budget,
-        update: impl FnOnce(&mut Failures) -> T,
+        update: impl FnOnce(&mut Offender) -> T,
     ) -> T {
         let Content::Offender(offender) = &mut self.entries[row].content else {
             unreachable!("a lockout's scope is not a limit's");
         };
-        let before = offender.record.heap_bytes();
-        let outcome = update(&mut offender.record);
-        budget.resize(before, offender.record.heap_bytes());
+        let (bytes, locks) = (offender.record.heap_bytes(), offender.record.locks);
+        let outcome = update(offender);
+        budget.resize(bytes, offender.record.heap_bytes());
+        if offender.record.locks != locks {
+            self.note_change(self.entries[row].id);
+        }
         outcome
     }
 
-    pub(super) fn sweep(&mut self, budget: &Budget, now: Tick) {
-        self.forget(budget, |_, entry| entry.content.expires_at() <= now);
+    fn note_change(&mut self, id: KeyDigest) {
+        if let Some(unwritten) = &mut self.unwritten {
+            unwritten.insert(id);
+        }
+    }
+
+    pub(super) fn sweep(&mut self, budget: &Budget, now: Moment) {
+        self.forget(budget, |_, entry| entry.content.expires_at(now) <= now.tick);
     }
 
     /// Makes up for growth. Shards are alike, so each pays for its own and locks no other.
-    pub(super) fn keep_within(&mut self, budget: &Budget, now: Tick) {
+    pub(super) fn keep_within(&mut self, budget: &Budget, now: Moment) {
         while budget.is_exceeded() && self.evict(budget, now) {}
     }
 
     /// Forgets the entries that are worth least. Returns false if there is none to forget.
     #[cold]
-    fn evict(&mut self, budget: &Budget, now: Tick) -> bool {
+    fn evict(&mut self, budget: &Budget, now: Moment) -> bool {
         let len = self.entries.len();
         // Newcomers would push each other out, and never be limited, without this protection.
-        let newest_tenth = len - len.div_ceil(10);
+        let newest_tenth = len.saturating_sub((len / 10).max(1));
         let mut victims: Vec<(Worth, usize)> = (self.entries.iter().zip(0..))
             .map(|(entry, row)| (entry.content.worth(now), row))
-            .filter(|&(worth, row)| worth == Worth::Expired || row < newest_tenth)
+            .filter(|&(worth, row)| {
+                worth == Worth::Expired || (row < newest_tenth && worth != Worth::Pinned)
+            })
             .collect();
         let is_blocked = |worth| matches!(worth, Worth::Blocked { .. });
         if !victims.iter().all(|&(worth, _)| is_blocked(worth)) {
@@ -153,25 +193,31 @@ impl Table {
         }
         self.forget(budget, |row, _| doomed[row]);
         if victims.len() > expired {
-            budget.report_evictions(victims.len() - expired, now);
+            budget.report_evictions(victims.len() - expired, now.tick);
         }
         !victims.is_empty()
     }
 
     fn forget(&mut self, budget: &Budget, doomed: impl Fn(usize, &Entry) -> bool) {
         let before = self.entries.len();
-        let (mut row, mut heap_bytes) = (0, 0);
+        let (mut row, mut freed) = (0, Size::default());
         self.entries.retain(|entry| {
-            let forget = doomed(row, entry);
             row += 1;
-            heap_bytes += if forget { entry.content.heap_bytes() } else { 0 };
-            !forget
+            if !doomed(row - 1, entry) {
+                return true;
+            }
+            freed = freed.and(&entry.content);
+            if let Some(unwritten) = self.unwritten.as_mut().filter(|_| entry.content.is_durable())
+            {
+                unwritten.insert(entry.id);
+            }
+            false
         });
         let len = self.entries.len();
         if len == before {
             return;
         }
-        budget.remove_keys(before - len, heap_bytes);
+        budget.remove(freed);
 
         if self.entries.capacity() > len + 2 * spare_room(len) {
             self.entries.shrink_to(len + spare_room(len));

@@ -107,7 +107,7 @@ proptest! {
                         Ok(decision) => decision.map_err(|not_until| Some(not_until.wait_time_from(their_clock.now()))),
                         Err(_) => Err(None),
                     };
-                    prop_assert_eq!(at_once(ours.check_n(key, cost)).map_err(|refusal| refusal.retry_after()), expected);
+                    prop_assert_eq!(at_once(ours.check_n(key, cost)).map(drop).map_err(|refusal| refusal.retry_after()), expected);
                 }
                 _ => {}
             }

@@ -3,7 +3,9 @@
 //! The models keep every event and work everything out afresh. Times are in microseconds.
 
 mod bucket;
+mod ledger;
 mod lockout;
+mod paid_api;
 mod truthfulness;
 mod window;
 
@@ -114,7 +116,7 @@ impl<M: Model> Replay<M> {
             }
             Step::Check { key, cost } => {
                 let wait = match at_once(self.limiter.check_n(KEYS[key], cost)) {
-                    Ok(()) => Some(0),
+                    Ok(_) => Some(0),
                     Err(refusal) => refusal.retry_after().map(|wait| wait.as_micros() as u64),
                 };
                 match (wait, self.models[key].wait(self.now, cost)) {

@@ -4,7 +4,13 @@
 mod axum_server;
 #[cfg(feature = "axum")]
 mod examples;
+#[cfg(feature = "axum")]
+mod handle_in_axum;
 mod hyper_server;
+#[cfg(all(feature = "axum", feature = "persist"))]
+mod metered_api;
+#[cfg(feature = "axum")]
+mod token_stream;
 #[cfg(feature = "tonic")]
 mod tonic_server;
 

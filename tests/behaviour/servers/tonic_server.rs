@@ -18,7 +18,7 @@ use tonic_health::pb::{
 };
 use tonic_types::StatusExt;
 use tower::{BoxError, ServiceExt, layer::layer_fn, service_fn};
-use tower_quota::{Key, ManualClock};
+use tower_quota::{Concurrency, Credits, Key, Limiter, ManualClock, Plan, Policy, SlidingWindow};
 
 use super::{Caller, Protocol, listen};
 use crate::support::*;
@@ -149,4 +149,102 @@ async fn grpc_web_is_refused_from_either_side_of_its_layer() {
         assert!(reply.header("content-type").unwrap().starts_with("application/grpc-web"));
         assert_eq!(reply.body.is_empty(), status.is_some());
     }
+}
+
+/// What the interceptor has verified.
+#[derive(Clone)]
+struct Account {
+    id: u64,
+    plan: &'static str,
+}
+
+struct ByAccount(Limiter);
+
+#[tonic::async_trait]
+impl Health for ByAccount {
+    type WatchStream = stream::Iter<std::vec::IntoIter<Result<HealthCheckResponse, Status>>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
+        let account: &Account = request.extensions().get().unwrap();
+        self.0.plan(account.plan).check(account.id).await?;
+        Ok(Response::new(HealthCheckResponse::default()))
+    }
+
+    /// One message, and then the status that the request names.
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let code = Code::from_i32(request.get_ref().service.parse().unwrap());
+        let end = (code != Code::Ok).then(|| Err(Status::new(code, "the end")));
+        Ok(Response::new(stream::iter(Vec::from_iter(
+            [Ok(HealthCheckResponse::default())].into_iter().chain(end),
+        ))))
+    }
+}
+
+#[tokio::test]
+async fn service_whose_auth_is_an_interceptor_is_limited_by_account_through_the_handle() {
+    let hourly = |count| Plan::new().limit(SlidingWindow::new(count, HOUR));
+    let limiter = Limiter::builder()
+        .policy(Policy::new(hourly(1)).plan("pro", hourly(2)))
+        .clock(&ManualClock::new());
+    let auth = |mut request: Request<()>| {
+        let account = match request.metadata().get("x-api-key").map(|key| key.as_bytes()) {
+            Some(b"free") => Account { id: 1, plan: "free" },
+            Some(b"pro-old" | b"pro-new") => Account { id: 2, plan: "pro" },
+            _ => return Err(Status::unauthenticated("no")),
+        };
+        request.extensions_mut().insert(account);
+        Ok(request)
+    };
+    let (listener, server) = listen().await;
+    let service = HealthServer::with_interceptor(ByAccount(limiter.build().unwrap()), auth);
+    tokio::spawn(
+        Server::builder().add_service(service).serve_with_incoming(TcpIncoming::from(listener)),
+    );
+    let mut client = connect(server).await;
+
+    for key in ["free", "pro-old", "pro-new"] {
+        client.check(call(key)).await.unwrap();
+    }
+    for key in ["free", "pro-old", "pro-new"] {
+        let status = client.check(call(key)).await.unwrap_err();
+        assert_eq!(status.code(), Code::ResourceExhausted);
+        assert_eq!(status.get_details_retry_info().unwrap().retry_delay, Some(HOUR));
+    }
+}
+
+#[tokio::test]
+async fn status_in_the_trailers_decides_a_refund_and_frees_the_slot() {
+    let layer =
+        limits(&ManualClock::new(), Credits::new()).limit(Concurrency::new(1)).build().unwrap();
+    let limiter = layer.limiter();
+    limiter.top_up("a", "first", 2).await.unwrap();
+    let (listener, server) = listen().await;
+    let service = HealthServer::new(ByAccount(limiter.clone()));
+    tokio::spawn(
+        Server::builder()
+            .layer(layer)
+            .add_service(service)
+            .serve_with_incoming(TcpIncoming::from(listener)),
+    );
+    let mut client = connect(server).await;
+
+    for (code, spent) in
+        [(Code::Unavailable, 0), (Code::Unauthenticated, 0), (Code::NotFound, 1), (Code::Ok, 2)]
+    {
+        let request = call("a").map(|_| HealthCheckRequest { service: (code as i32).to_string() });
+        let mut watch = client.watch(request).await.unwrap().into_inner();
+        while let Ok(Some(_)) = watch.message().await {}
+        assert_eq!(used(&limiter, "a"), [spent, 0], "{code:?}");
+    }
+    let status = client.watch(call("a")).await.unwrap_err();
+    assert!(
+        status.code() == Code::ResourceExhausted
+            && status.message().starts_with("INSUFFICIENT_CREDITS")
+    );
 }

@@ -1,5 +1,6 @@
 //! Requests, replies and a small API, to put Layers around.
 
+pub(crate) mod in_flight;
 pub(crate) mod slow_auth;
 
 use std::{
@@ -22,13 +23,14 @@ use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use tower::{Layer, Service, ServiceExt};
 use tower_quota::{
-    ClientIp, Key, Limit, Limiter, LockoutBuilder, LockoutLayer, ManualClock, RateLimitBuilder,
-    RateLimitLayer, SlidingWindow, service::RateLimitService,
+    ClientIp, Key, Limit, Limiter, LockoutBuilder, LockoutLayer, ManualClock, MemoryStore,
+    RateLimitBuilder, RateLimitLayer, SlidingWindow, service::RateLimitService,
 };
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
 pub(crate) const MINUTE: Duration = Duration::from_secs(60);
 pub(crate) const HOUR: Duration = Duration::from_secs(3_600);
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 
 /// The Unix second at which a manual clock starts.
 pub(crate) const START: u64 = 1_767_225_600;
@@ -163,6 +165,11 @@ impl Reply {
         ))
     }
 
+    /// The status, and the problem document's code.
+    pub(crate) fn refusal(&self) -> (u16, String) {
+        (self.status, self.json()["code"].as_str().unwrap().into())
+    }
+
     pub(crate) fn json(&self) -> serde_json::Value {
         serde_json::from_slice(&self.body).unwrap()
     }
@@ -203,7 +210,10 @@ pub(crate) fn at_once<T>(future: impl Future<Output = T>) -> T {
 
 /// A Layer keyed by `x-api-key`, on `clock`.
 pub(crate) fn limits(clock: &ManualClock, limit: impl Into<Limit>) -> RateLimitBuilder {
-    RateLimitLayer::builder(Key::header("x-api-key")).limit(limit).clock(clock)
+    RateLimitLayer::builder(Key::header("x-api-key"))
+        .limit(limit)
+        .clock(clock)
+        .store(MemoryStore::new())
 }
 
 pub(crate) fn limited(builder: RateLimitBuilder) -> RateLimitService<Api> {
@@ -216,7 +226,7 @@ pub(crate) fn once_for(key: Key) -> RateLimitBuilder {
 }
 
 pub(crate) fn limiter(clock: &ManualClock, limit: impl Into<Limit>) -> Limiter {
-    Limiter::builder().limit(limit).clock(clock).build().unwrap()
+    Limiter::builder().limit(limit).clock(clock).store(MemoryStore::new()).build().unwrap()
 }
 
 /// How many of `tries` checks of `key` pass.
@@ -226,4 +236,9 @@ pub(crate) fn passes(limiter: &Limiter, key: &str, tries: usize) -> usize {
 
 pub(crate) fn lockout(clock: &ManualClock, failures: u64) -> LockoutBuilder {
     LockoutLayer::builder(ClientIp::peer()).failures(failures, MINUTE).clock(clock)
+}
+
+/// What `key` has used of each of the plan's limits.
+pub(crate) fn used(limiter: &Limiter, key: &str) -> Vec<u64> {
+    at_once(limiter.usage(key)).unwrap().iter().map(|allowance| allowance.used()).collect()
 }

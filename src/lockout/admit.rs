@@ -18,14 +18,16 @@ use super::{
 };
 use crate::{
     Cause, ClientAddr, Locks, Refusal, RequestHead, RequestId,
+    digest::Digester,
     key::{Exemptions, NO_PEER_FIX, Resolver},
     limit::Access,
     reply::{Subject, Voice},
+    time::Tick,
 };
 
 pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
 
-pub(super) struct Policy {
+pub(super) struct Lockout {
     pub(super) resolver: Resolver,
     pub(super) exemptions: Exemptions,
     pub(super) credential: Credential,
@@ -33,6 +35,8 @@ pub(super) struct Policy {
     pub(super) locks: Locks,
     pub(super) gate: Arc<Gate>,
     pub(super) proofs: Proofs,
+    /// For guesses and proofs, which are never stored, whatever the store.
+    pub(super) digester: Digester,
     pub(super) voice: Arc<Voice>,
     pub(super) warned: AtomicBool,
 }
@@ -44,7 +48,7 @@ pub(super) enum Admission {
     Refused(Refusal),
 }
 
-impl Policy {
+impl Lockout {
     #[inline]
     pub(super) fn admit(self: &Arc<Self>, request: RequestHead<'_>) -> Admission {
         if self.exemptions.covers_request(request) {
@@ -63,16 +67,20 @@ impl Policy {
 
         let now = self.locks.now();
         let address = self.locks.digest(client.address);
-        if let Access::Locked { wait } = self.locks.access(address, now) {
+        let access = self.locks.access(address, now);
+        if self.locks.is_shadow() {
+            return self.observe(access, client.address, request, now.tick);
+        }
+        if let Access::Locked { wait } = access {
             return Admission::Refused(self.refuse(Barred { wait }, client.address, request));
         }
-        let digester = self.locks.store().digester();
+        let digester = &self.digester;
         let guess = match self.credential.guess(request, digester) {
             Ok(guess) => guess,
             Err(fix) => return self.refuse_miswired(fix, request),
         };
         let claim = guess.claim(address, request, digester);
-        let mut attempt = Attempt::new(Arc::clone(self), client.address, claim, now);
+        let mut attempt = Attempt::new(Arc::clone(self), client.address, claim, now.tick);
         if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
         {
             return Admission::Watched(attempt);
@@ -89,6 +97,20 @@ impl Policy {
         }
     }
 
+    /// In shadow mode failures are counted and locks are reported, but nobody is refused or queued.
+    fn observe(
+        self: &Arc<Self>,
+        access: Access,
+        address: ClientAddr,
+        request: RequestHead<'_>,
+        now: Tick,
+    ) -> Admission {
+        if let Access::Locked { wait } = access {
+            self.voice.note_shadow_lock(wait, &Caller { request, address: Some(address) }, now);
+        }
+        Admission::Watched(Attempt::new(Arc::clone(self), address, None, now))
+    }
+
     pub(super) fn refuse(
         &self,
         barred: Barred,
@@ -96,7 +118,7 @@ impl Policy {
         request: RequestHead<'_>,
     ) -> Refusal {
         let caller = Caller { request, address: Some(address) };
-        self.voice.refuse(Cause::Lockout, Some(barred.wait), &caller, self.locks.now())
+        self.voice.refuse(Cause::Lockout, Some(barred.wait), &caller, self.locks.now().tick)
     }
 
     /// A proxy that names no clients turns the lockout off. Its health checks have no credential.
@@ -104,7 +126,7 @@ impl Policy {
         if !self.warned.load(Relaxed)
             && let Some(header) = self.resolver.missing_header(request)
             && let Ok(Guess::Known(_) | Guess::Unique) =
-                self.credential.guess(request, self.locks.store().digester())
+                self.credential.guess(request, &self.digester)
             && !self.warned.swap(true, Relaxed)
         {
             tracing::warn!(
@@ -117,14 +139,23 @@ impl Policy {
 
     #[cold]
     fn refuse_miswired(&self, fix: &str, request: RequestHead<'_>) -> Admission {
+        self.voice.name_the_fix(fix);
+        if self.locks.is_shadow() {
+            return Admission::Exempt;
+        }
         let caller = Caller { request, address: None };
-        Admission::Refused(self.voice.refuse_miswired(fix, &caller, self.locks.now()))
+        Admission::Refused(self.voice.refuse(
+            Cause::Misconfigured,
+            None,
+            &caller,
+            self.locks.now().tick,
+        ))
     }
 }
 
-impl fmt::Debug for Policy {
+impl fmt::Debug for Lockout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Policy")
+        f.debug_struct("Lockout")
             .field("client_ip", &self.resolver)
             .field("credential", &self.credential)
             .field("locks", &self.locks)

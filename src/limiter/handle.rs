@@ -1,0 +1,269 @@
+//! The public handle on a policy and its usage.
+
+use std::sync::{
+    Arc,
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Release},
+    },
+};
+
+use arc_swap::ArcSwap;
+
+use super::{
+    Allowance, Context, Direct, LimiterBuilder, Permit, Policy, RuleSet, builder::Alone,
+    rulebook::Rulebook,
+};
+use crate::{
+    BuildError, KeyDigest, KeyValue, Refusal, Store, StoreError, TopUp, TopUpError,
+    key::Endpoint,
+    limit::{Class, Moment, Rule},
+    reply::Voice,
+};
+
+/// Limits without a Layer: for jobs, WebSocket messages, support tools, and handlers whose auth
+/// is an extractor or an interceptor. Clones share their state.
+///
+/// Take one from [`RateLimitLayer::limiter`](crate::RateLimitLayer::limiter) to share a Layer's
+/// allowances, or build one alone.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Limiter, TokenBucket};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = Limiter::builder().limit(TokenBucket::new(5, Duration::from_secs(60))).build()?;
+///
+/// limiter.check_n("alice", 2).await?;
+/// assert_eq!(limiter.usage("alice").await?[0].remaining(), 3);
+/// limiter.reset("alice").await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Limiter {
+    shared: Arc<Shared>,
+    plan: Option<Box<str>>,
+    route: Option<Box<str>>,
+    billing_day: Option<u8>,
+}
+
+/// Until the policy is replaced, requests read `original` and pay nothing for the chance of it.
+#[derive(Debug)]
+struct Shared {
+    context: Arc<Context>,
+    /// The original's one set of limits, if it has only one and that needs no tabs.
+    simple: Option<Arc<RuleSet>>,
+    is_replaced: AtomicBool,
+    original: Arc<Rulebook>,
+    current: ArcSwap<Rulebook>,
+}
+
+impl Limiter {
+    /// Starts a limiter that belongs to no Layer.
+    pub fn builder() -> LimiterBuilder {
+        LimiterBuilder::new(Alone::default())
+    }
+
+    /// A handle that applies the plan called `name`, or the default if there is no such plan.
+    #[must_use]
+    pub fn plan(&self, name: &str) -> Self {
+        Self { plan: Some(name.into()), ..self.clone() }
+    }
+
+    /// A handle that also applies the limits of `route`, such as `GET /users/{id}`.
+    #[must_use]
+    pub fn route(&self, route: &str) -> Self {
+        Self { route: Some(route.into()), ..self.clone() }
+    }
+
+    /// A handle for keys whose months start on `day`. A day outside 1 to 31 is taken as the nearest.
+    #[must_use]
+    pub fn billing_day(&self, day: u8) -> Self {
+        Self { billing_day: Some(day), ..self.clone() }
+    }
+
+    /// Charges `key` one unit under every limit, or refuses and charges nothing.
+    #[inline]
+    pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
+        self.charge(key.into(), 1)
+    }
+
+    /// Charges `key` `cost` units under every limit, or refuses and charges nothing.
+    #[inline]
+    pub async fn check_n<'a>(
+        &self,
+        key: impl Into<KeyValue<'a>>,
+        cost: u64,
+    ) -> Result<Permit, Refusal> {
+        self.charge(key.into(), cost)
+    }
+
+    /// Where `key` stands under each of the plan's limits, or with a [`route`](Self::route), under
+    /// those that apply to it. They are in the order they were added, routes last. It spends nothing.
+    pub async fn usage<'a>(
+        &self,
+        key: impl Into<KeyValue<'a>>,
+    ) -> Result<Vec<Allowance>, StoreError> {
+        let key = self.digest(key);
+        Ok(self.with_rulebook(|book| {
+            let rules = self.rules_in_view(book).unwrap_or(&book.plan(None).all);
+            let standings = self.store().standings(key, rules, self.now(self.billing_day));
+            rules
+                .iter()
+                .zip(standings)
+                .map(|(rule, standing)| Allowance::new(rule, standing))
+                .collect()
+        }))
+    }
+
+    /// Forgives what `key` has used under the chosen plan or route, or with neither, under all.
+    /// Credits and held slots stay as they are.
+    pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
+        let key = self.digest(key);
+        self.with_rulebook(|book| {
+            self.store().reset(key, self.rules_in_view(book).unwrap_or(&book.all), self.now(None))
+        });
+        self.store().flush().await
+    }
+
+    /// Adds `amount` to the key's [`Credits`](crate::Credits), and returns once that is stored.
+    ///
+    /// `id` names this top-up, as a payment's id would. Repeating it adds nothing, so it is always
+    /// safe to retry.
+    pub async fn top_up<'a>(
+        &self,
+        key: impl Into<KeyValue<'a>>,
+        id: &str,
+        amount: u64,
+    ) -> Result<TopUp, TopUpError> {
+        if id.is_empty() {
+            return Err(TopUpError::EmptyId);
+        }
+        let key = self.digest(key);
+        let rule = self.with_rulebook(|book| {
+            // A payment can come before the change of plan that it pays for.
+            let chosen = self.rules_in_view(book).map_or(Err(TopUpError::NoCredits), only_credits);
+            if matches!(chosen, Err(TopUpError::NoCredits)) {
+                only_credits(&book.all)
+            } else {
+                chosen
+            }
+        })?;
+        let top_up = self.store().top_up(key, &rule, id, amount, self.now(None))?;
+        self.store().flush().await?;
+        Ok(top_up)
+    }
+
+    /// Puts `policy` in force at once, for the Layer and every handle. Usage carries over.
+    /// If it has a bad setting, the policy in force stays.
+    pub fn replace(&self, policy: Policy) -> Result<(), BuildError> {
+        self.shared.current.store(Arc::new(Rulebook::new(policy, &self.shared.context, true)?));
+        self.shared.is_replaced.store(true, Release);
+        Ok(())
+    }
+
+    /// What stands for `key` in this limiter's log events.
+    #[inline(always)]
+    pub fn digest<'a>(&self, key: impl Into<KeyValue<'a>>) -> KeyDigest {
+        self.digest_of(&key.into())
+    }
+
+    /// The store that holds this limiter's state.
+    #[inline]
+    pub fn store(&self) -> &Store {
+        &self.shared.context.namespace.store
+    }
+
+    pub(super) fn new(context: Context, policy: Policy) -> Result<Self, BuildError> {
+        let context = Arc::new(context);
+        let original = Arc::new(Rulebook::new(policy, &context, false)?);
+        let shared = Shared {
+            context,
+            simple: original.only_rules().filter(|set| !set.needs_tab).cloned(),
+            is_replaced: AtomicBool::new(false),
+            current: ArcSwap::new(Arc::clone(&original)),
+            original,
+        };
+        Ok(Self { shared: Arc::new(shared), plan: None, route: None, billing_day: None })
+    }
+
+    #[inline(always)]
+    fn digest_of(&self, key: &KeyValue<'_>) -> KeyDigest {
+        key.digest(self.store().digester(), self.shared.context.traits.ipv6_prefix)
+    }
+
+    #[inline(always)]
+    fn charge(&self, key: KeyValue<'_>, cost: u64) -> Result<Permit, Refusal> {
+        let now = self.now(self.billing_day);
+        let digest = self.digest_of(&key);
+        let subject = || Direct {
+            digest,
+            account: self.shared.context.traits.keys_are_loggable.then_some(&key),
+        };
+        match self.simple_rules() {
+            Some(set) => match set.charge(digest, now, cost) {
+                Ok(_) => Ok(Permit(None)),
+                Err(denial) => Err(set.refuse(&set.rules, denial, now, &subject())),
+            },
+            None => self.charge_by_policy(&subject(), now, cost),
+        }
+    }
+
+    #[inline(never)]
+    fn charge_by_policy(
+        &self,
+        subject: &Direct<'_>,
+        now: Moment,
+        cost: u64,
+    ) -> Result<Permit, Refusal> {
+        let admission = self.with_rulebook(|book| {
+            self.rule_set(book).admit(subject.digest, now, cost, subject, None)
+        })?;
+        Ok(Permit(admission.tab))
+    }
+
+    fn rule_set<'a>(&self, book: &'a Rulebook) -> &'a Arc<RuleSet> {
+        book.plan(self.plan.as_deref()).rules(|| self.route.as_deref().map(Endpoint::parse))
+    }
+
+    /// The limits of this handle's route or plan, if it has chosen either.
+    fn rules_in_view<'a>(&self, book: &'a Rulebook) -> Option<&'a [Arc<Rule>]> {
+        match (&self.route, &self.plan) {
+            (Some(_), _) => Some(&self.rule_set(book).rules),
+            (None, Some(plan)) => Some(&book.plan(Some(plan)).all),
+            (None, None) => None,
+        }
+    }
+
+    /// The limits of every request, if all have the same and none needs a tab.
+    #[inline(always)]
+    pub(crate) fn simple_rules(&self) -> Option<&RuleSet> {
+        self.shared.simple.as_deref().filter(|_| !self.shared.is_replaced.load(Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn with_rulebook<T>(&self, read: impl FnOnce(&Rulebook) -> T) -> T {
+        let replacement = self.shared.is_replaced.load(Acquire).then(|| self.shared.current.load());
+        read(replacement.as_deref().unwrap_or(&self.shared.original))
+    }
+
+    #[inline]
+    pub(crate) fn voice(&self) -> &Arc<Voice> {
+        &self.shared.context.voice
+    }
+
+    /// Call this before making the digest: the processor then does the two at once.
+    #[inline]
+    pub(crate) fn now(&self, billing_day: Option<u8>) -> Moment {
+        self.shared.context.now(billing_day)
+    }
+}
+
+fn only_credits(rules: &[Arc<Rule>]) -> Result<Arc<Rule>, TopUpError> {
+    let mut credits = rules.iter().filter(|rule| rule.class == Class::Credits);
+    match (credits.next(), credits.next()) {
+        (Some(rule), None) => Ok(Arc::clone(rule)),
+        (Some(_), Some(_)) => Err(TopUpError::SeveralCredits),
+        (None, _) => Err(TopUpError::NoCredits),
+    }
+}

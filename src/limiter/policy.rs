@@ -1,0 +1,83 @@
+//! Which limits apply to which requests, as the user writes it.
+
+use crate::Limit;
+
+/// The limits of one price plan, or of one kind of caller.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Concurrency, FixedWindow, Plan, TokenBucket};
+///
+/// let minute = Duration::from_secs(60);
+/// let plan = Plan::new()
+///     .limit(Concurrency::new(50))
+///     .route("GET /search", FixedWindow::new(30, minute))
+///     .route("GET /search", TokenBucket::new(1, Duration::from_secs(1)))
+///     .route("POST /posts/{id}/likes", FixedWindow::new(100, minute));
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Plan {
+    pub(super) limits: Vec<Limit>,
+    pub(super) routes: Vec<(String, Limit)>,
+    pub(super) is_unlimited: bool,
+}
+
+impl Plan {
+    /// A plan to add limits to. It must get at least one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A plan that is meant to have no limits.
+    pub fn unlimited() -> Self {
+        Self { is_unlimited: true, ..Self::default() }
+    }
+
+    /// Adds a limit on all of the plan's requests.
+    pub fn limit(mut self, limit: impl Into<Limit>) -> Self {
+        self.limits.push(limit.into());
+        self
+    }
+
+    /// Adds a limit on one route: a method and a template such as `GET /users/{id}`, or a path for
+    /// any method, such as `/shop.Orders/Create`. HEAD counts as GET.
+    ///
+    /// A request gets the plan's own limits and those of the one route that matches it best. Each
+    /// route counts apart, unless its limit has a name that another route's limit has too.
+    pub fn route(mut self, route: impl Into<String>, limit: impl Into<Limit>) -> Self {
+        self.routes.push((route.into(), limit.into()));
+        self
+    }
+}
+
+/// Plans by name, and a default for callers who have no plan or an unknown one.
+///
+/// It is given to a builder, and can be [replaced](crate::Limiter::replace) while serving.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Plan, Policy, SlidingWindow};
+///
+/// let hourly = |count| Plan::new().limit(SlidingWindow::new(count, Duration::from_secs(3_600)));
+/// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Policy {
+    pub(super) default: Plan,
+    pub(super) plans: Vec<(String, Plan)>,
+}
+
+impl Policy {
+    /// Starts with the default plan.
+    pub fn new(default: Plan) -> Self {
+        Self { default, plans: Vec::new() }
+    }
+
+    /// Adds a plan. It inherits nothing from the default.
+    pub fn plan(mut self, name: impl Into<String>, plan: Plan) -> Self {
+        self.plans.push((name.into(), plan));
+        self
+    }
+}

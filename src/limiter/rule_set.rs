@@ -1,0 +1,163 @@
+//! The limits that one request is held to, and charging them.
+
+use std::sync::Arc;
+
+use super::{Context, OpenTab};
+use crate::{
+    KeyDigest, Refusal, Store,
+    decision::{Correction, Decision, Denial, Report, Standings},
+    limit::{Class, Moment, Rule},
+    registry::{Registry, Ticket},
+    reply::{Breach, Subject, Voice},
+    store::Charge,
+    time::Tick,
+};
+
+static RULE_SETS: Registry<RuleSet> = Registry::new();
+
+#[derive(Debug)]
+pub(crate) struct RuleSet {
+    pub(super) context: Arc<Context>,
+    /// `None` for the default plan.
+    plan: Option<Arc<str>>,
+    pub(crate) rules: Arc<[Arc<Rule>]>,
+    pub(super) metered: Arc<[Arc<Rule>]>,
+    /// Whether a request's charge has to be kept track of until the request is over.
+    pub(crate) needs_tab: bool,
+    pub(crate) ticket: Ticket,
+}
+
+/// A charge that went through.
+pub(crate) struct Admission {
+    pub(crate) stamp: Tick,
+    pub(crate) tab: Option<OpenTab>,
+}
+
+impl RuleSet {
+    /// A set that `may_go` while requests are in flight is kept alive by their tabs.
+    pub(super) fn new(
+        context: Arc<Context>,
+        plan: Option<Arc<str>>,
+        rules: Vec<Arc<Rule>>,
+        may_go: bool,
+    ) -> Arc<Self> {
+        let is_simple = |rule: &Arc<Rule>| {
+            rule.class == Class::Rate
+                && !rule.is_shadow
+                && !rule.is_metered
+                && rule.refund_on.is_empty()
+        };
+        RULE_SETS.insert(|ticket| Self {
+            context,
+            plan,
+            metered: rules.iter().filter(|rule| rule.is_metered).cloned().collect(),
+            needs_tab: may_go || !rules.iter().all(is_simple),
+            rules: rules.into(),
+            ticket,
+        })
+    }
+
+    pub(crate) fn find(ticket: Ticket) -> Option<Arc<Self>> {
+        RULE_SETS.get(ticket)
+    }
+
+    /// Whether any of the limits can refuse.
+    pub(crate) fn is_enforced(&self) -> bool {
+        self.rules.iter().any(|rule| !rule.is_shadow)
+    }
+
+    /// All that a set without tabs needs, when nobody asks how the key stands.
+    #[inline(always)]
+    pub(crate) fn charge(&self, key: KeyDigest, now: Moment, cost: u64) -> Decision {
+        self.store().charge(&Charge { key, rules: &self.rules, now, cost }, None)
+    }
+
+    /// Charges any set, and fills `standings` if it is given.
+    #[inline]
+    pub(crate) fn admit(
+        self: &Arc<Self>,
+        key: KeyDigest,
+        now: Moment,
+        cost: u64,
+        subject: &impl Subject,
+        standings: Option<&mut Standings>,
+    ) -> Result<Admission, Refusal> {
+        let mut report = Report::default();
+        let stamp = self.charge_some(
+            &self.rules,
+            (key, now, cost),
+            subject,
+            standings.is_some(),
+            &mut report,
+        )?;
+        let tab = self.needs_tab.then(|| {
+            OpenTab::new(Arc::clone(self), key, now.not_before(stamp), cost, &report.spared)
+        });
+        if let Some(standings) = standings {
+            *standings = report.standings;
+        }
+        Ok(Admission { stamp, tab })
+    }
+
+    /// Charges `rules`, which are this set's or some of them, and logs what shadow limits make of it.
+    #[inline]
+    pub(super) fn charge_some(
+        &self,
+        rules: &Arc<[Arc<Rule>]>,
+        (key, now, cost): (KeyDigest, Moment, u64),
+        subject: &impl Subject,
+        wants_standings: bool,
+        report: &mut Report,
+    ) -> Result<Tick, Refusal> {
+        let reports = wants_standings || rules.iter().any(|rule| rule.is_shadow);
+        let decision =
+            self.store().charge(&Charge { key, rules, now, cost }, reports.then_some(report));
+        let stamp = decision.map_err(|denial| self.refuse(rules, denial, now, subject))?;
+        for shortfall in &report.spared {
+            self.voice().note_shadow_breach(
+                &rules[shortfall.limit],
+                shortfall.obstacle,
+                self.plan.as_deref(),
+                subject,
+                now.tick,
+            );
+        }
+        Ok(stamp)
+    }
+
+    #[cold]
+    pub(crate) fn refuse(
+        &self,
+        rules: &Arc<[Arc<Rule>]>,
+        denial: Box<Denial>,
+        now: Moment,
+        subject: &impl Subject,
+    ) -> Refusal {
+        let breach = Breach { rules: Arc::clone(rules), denial, unix: now.unix };
+        self.voice().refuse_breach(breach, self.plan.as_deref(), subject, now.tick)
+    }
+
+    /// Gives back `units` of a charge that had no tab.
+    pub(crate) fn refund(&self, key: KeyDigest, stamp: Tick, units: u64) {
+        let (stamp, delta) = (Moment::at(stamp), 0_i64.saturating_sub_unsigned(units));
+        let corrections: smallvec::SmallVec<[_; 4]> =
+            self.rules.iter().map(|rule| Correction { rule, stamp, delta }).collect();
+        self.store().settle(key, self.context.now(None), &corrections);
+    }
+
+    #[inline]
+    pub(super) fn store(&self) -> &Store {
+        &self.context.namespace.store
+    }
+
+    #[inline]
+    pub(crate) fn voice(&self) -> &Arc<Voice> {
+        &self.context.voice
+    }
+}
+
+impl Drop for RuleSet {
+    fn drop(&mut self) {
+        RULE_SETS.remove(self.ticket);
+    }
+}

@@ -1,0 +1,158 @@
+//! A [`Policy`] after checking, laid out to find a request's limits quickly.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use hashbrown::HashMap;
+
+use super::{Context, Plan, Policy, RuleSet};
+use crate::{
+    BuildError, Limit,
+    key::{Endpoint, Route, RouteTable},
+    limit::{Class, Rule},
+};
+
+#[derive(Debug)]
+pub(crate) struct Rulebook {
+    default: PlanRules,
+    plans: HashMap<String, PlanRules>,
+    /// Every limit of every plan, once for each state.
+    pub(super) all: Vec<Arc<Rule>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PlanRules {
+    /// For requests that match no route.
+    base: Arc<RuleSet>,
+    routes: Option<RouteTable<Arc<RuleSet>>>,
+    /// Every limit of this plan, once for each state.
+    pub(super) all: Vec<Arc<Rule>>,
+}
+
+impl Rulebook {
+    /// A replacement can itself be replaced, and so be gone before its requests are answered.
+    pub(super) fn new(
+        policy: Policy,
+        context: &Arc<Context>,
+        is_replacement: bool,
+    ) -> Result<Self, BuildError> {
+        if !policy.plans.is_empty() && !context.traits.can_choose_plans {
+            return Err(BuildError::new(
+                "policy",
+                "it has plans, but the Layer has no `.plan_by(..)` to choose one",
+            ));
+        }
+        let compile = |name, plan| Compiler { context, plan: name, is_replacement }.plan(plan);
+        let default = compile(None, policy.default)?;
+        let mut all = default.all.clone();
+        let mut plans = HashMap::with_capacity(policy.plans.len());
+        for (name, plan) in policy.plans {
+            let rules = compile(Some(name.as_str().into()), plan)
+                .map_err(|error| error.within(format_args!("plan {name:?}")))?;
+            all.extend_from_slice(&rules.all);
+            if plans.contains_key(&name) {
+                return Err(BuildError::new("plan name", format!("two plans are called {name:?}")));
+            }
+            plans.insert(name, rules);
+        }
+        Ok(Self { default, plans, all: distinct(all) })
+    }
+
+    #[inline]
+    pub(crate) fn plan(&self, name: Option<&str>) -> &PlanRules {
+        name.and_then(|name| self.plans.get(name)).unwrap_or(&self.default)
+    }
+
+    /// The limits of every request, if all have the same.
+    pub(super) fn only_rules(&self) -> Option<&Arc<RuleSet>> {
+        (self.plans.is_empty() && self.default.routes.is_none()).then_some(&self.default.base)
+    }
+}
+
+impl PlanRules {
+    #[inline]
+    pub(crate) fn rules<'a>(
+        &self,
+        endpoint: impl FnOnce() -> Option<Endpoint<'a>>,
+    ) -> &Arc<RuleSet> {
+        self.routes.as_ref().and_then(|routes| routes.find(endpoint()?)).unwrap_or(&self.base)
+    }
+}
+
+struct Compiler<'a> {
+    context: &'a Arc<Context>,
+    plan: Option<Arc<str>>,
+    is_replacement: bool,
+}
+
+impl Compiler<'_> {
+    fn plan(&self, plan: Plan) -> Result<PlanRules, BuildError> {
+        if plan.limits.is_empty() && plan.routes.is_empty() && !plan.is_unlimited {
+            return Err(BuildError::new(
+                "limit",
+                "there is none; add one with `.limit(..)`, or use `Plan::unlimited()`",
+            ));
+        }
+        let base = plan
+            .limits
+            .iter()
+            .map(|limit| self.rule(limit, None))
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut all = base.clone();
+
+        let mut by_route = BTreeMap::<Route, Vec<Arc<Rule>>>::new();
+        for (text, limit) in &plan.routes {
+            let route = Route::parse("route", text)?;
+            let rule = self
+                .rule(limit, Some(&route))
+                .map_err(|error| error.within(format_args!("route {text:?}")))?;
+            all.push(Arc::clone(&rule));
+            by_route.entry(route).or_insert_with(|| base.clone()).push(rule);
+        }
+        let mut routes = None;
+        for (route, rules) in by_route {
+            let rules = self
+                .rule_set(rules)
+                .map_err(|error| error.within(format_args!("route \"{route}\"")))?;
+            routes.get_or_insert_with(RouteTable::new).insert("route", &route, rules)?;
+        }
+        Ok(PlanRules { base: self.rule_set(base)?, routes, all: distinct(all) })
+    }
+
+    fn rule(&self, limit: &Limit, route: Option<&Route>) -> Result<Arc<Rule>, BuildError> {
+        let namespace = &self.context.namespace;
+        let rule = limit.to_rule(route.map(Route::to_string).as_deref(), |identity| {
+            namespace.scope(identity)
+        })?;
+        if rule.class.is_durable() && !namespace.is_store_chosen {
+            let problem = format!(
+                "a restart would erase {:?}; name a store with `.store(..)`: a FileStore, or a MemoryStore if that is acceptable",
+                rule.name,
+            );
+            return Err(BuildError::new("store", problem));
+        }
+        Ok(Arc::new(rule))
+    }
+
+    fn rule_set(&self, rules: Vec<Arc<Rule>>) -> Result<Arc<RuleSet>, BuildError> {
+        let mut names = HashSet::new();
+        if let Some(twin) = rules.iter().find(|rule| !names.insert(rule.name.to_ascii_lowercase()))
+        {
+            let problem =
+                format!("two limits are called {:?}; tell them apart with `.name(..)`", twin.name);
+            return Err(BuildError::new("limit name", problem));
+        }
+        if rules.iter().filter(|rule| rule.class == Class::Credits).count() > 1 {
+            return Err(BuildError::new("Credits", "a request can be paid from only one balance"));
+        }
+        Ok(RuleSet::new(Arc::clone(self.context), self.plan.clone(), rules, self.is_replacement))
+    }
+}
+
+fn distinct(mut rules: Vec<Arc<Rule>>) -> Vec<Arc<Rule>> {
+    let mut scopes = HashSet::new();
+    rules.retain(|rule| scopes.insert(rule.scope));
+    rules
+}

@@ -1,0 +1,281 @@
+//! What a request has been charged so far, and settling it against what it turns out to owe.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Direct, Meter, RuleSet};
+use crate::{
+    KeyDigest, Refusal,
+    decision::{Correction, Report, Shortfall, Standings},
+    limit::{Class, MAX_COUNT, Moment, Rule},
+};
+
+/// How a request ended, as far as is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    /// The caller hung up, or the handler panicked. Neither makes anything free.
+    Unknown,
+    /// An HTTP status, or the one that a gRPC status stands for.
+    Status(u16),
+    /// An inner Layer refused it.
+    Refused,
+}
+
+/// The request's own hold on its tab. Dropping it settles the tab and frees any slot.
+#[derive(Debug)]
+pub(crate) struct OpenTab(Arc<Tab>);
+
+/// Shared with the request's meters, which may outlive it.
+#[derive(Debug)]
+pub(super) struct Tab {
+    set: Arc<RuleSet>,
+    key: KeyDigest,
+    billing_day: Option<u8>,
+    books: Mutex<Books>,
+}
+
+#[derive(Debug)]
+struct Books {
+    bill: Bill,
+    /// One for each of the set's limits.
+    accounts: SmallVec<[Account; 2]>,
+    is_closed: bool,
+}
+
+/// All that decides what is due.
+#[derive(Debug)]
+struct Bill {
+    /// What admission charged.
+    cost: u64,
+    reserved: Option<u64>,
+    added: Option<u64>,
+    outcome: Outcome,
+}
+
+/// What one limit holds of this request.
+#[derive(Debug)]
+struct Account {
+    /// A shadow limit that would have refused the request counts none of it.
+    is_spared: bool,
+    held: u64,
+    /// When each part of that was charged, since a refund must go to the right period.
+    charges: SmallVec<[(Moment, u64); 1]>,
+}
+
+/// What is needed to take a reservation back.
+pub(super) struct Reservation {
+    reserved_before: u64,
+    charged: u64,
+}
+
+impl OpenTab {
+    pub(super) fn new(
+        set: Arc<RuleSet>,
+        key: KeyDigest,
+        stamp: Moment,
+        cost: u64,
+        spared: &[Shortfall],
+    ) -> Self {
+        let account = |(limit, rule): (usize, &Arc<Rule>)| {
+            let is_spared = spared.iter().any(|shortfall| shortfall.limit == limit);
+            let held = if is_spared { 0 } else { rule.units(cost) };
+            Account { is_spared, held, charges: [(stamp, held)].into() }
+        };
+        let books = Books {
+            bill: Bill { cost, reserved: None, added: None, outcome: Outcome::Unknown },
+            accounts: set.rules.iter().enumerate().map(account).collect(),
+            is_closed: false,
+        };
+        Self(Arc::new(Tab { set, key, billing_day: stamp.billing_day, books: Mutex::new(books) }))
+    }
+
+    pub(crate) fn rule_set(&self) -> &RuleSet {
+        &self.0.set
+    }
+
+    pub(crate) fn is_metered(&self) -> bool {
+        !self.0.set.metered.is_empty()
+    }
+
+    /// Whether there is more to learn or to hold once the response's status is known.
+    pub(crate) fn outlasts_status(&self) -> bool {
+        self.is_metered() || self.0.set.rules.iter().any(|rule| rule.class == Class::Concurrency)
+    }
+
+    pub(crate) fn connect(&self, meter: &mut Meter) {
+        if self.is_metered() {
+            meter.tabs.push(Arc::clone(&self.0));
+        }
+    }
+
+    pub(crate) fn set_outcome(&self, outcome: Outcome) {
+        self.0.books.lock().bill.outcome = outcome;
+    }
+
+    /// Brings the standings of the request's admission up to what it now owes.
+    pub(crate) fn update(&self, standings: &mut Standings) {
+        let books = self.0.books.lock();
+        for ((rule, account), standing) in
+            self.0.set.rules.iter().zip(&books.accounts).zip(standings)
+        {
+            if rule.class != Class::Concurrency {
+                standing.used =
+                    standing.used.saturating_sub(books.bill.cost) + books.bill.due(rule, account);
+            }
+        }
+    }
+}
+
+impl Drop for OpenTab {
+    fn drop(&mut self) {
+        let mut books = self.0.books.lock();
+        books.is_closed = true;
+        self.0.settle(&mut books);
+    }
+}
+
+impl Tab {
+    /// Makes sure that `units` more than are reserved or used so far are paid for.
+    pub(super) fn reserve(&self, units: u64) -> Result<Reservation, Refusal> {
+        let Books { bill, accounts, .. } = &mut *self.books.lock();
+        let reserved_before = bill.reserved.unwrap_or(0);
+        let reserved = reserved_before.max(bill.added.unwrap_or(0)).saturating_add(units);
+
+        let held = self.metered_accounts(accounts).map(|account| account.held).max().unwrap_or(0);
+        let charged = reserved.saturating_sub(held);
+        if charged > 0 {
+            let (now, mut report) = (self.set.context.now(self.billing_day), Report::default());
+            let subject = Direct { digest: self.key, account: None };
+            let stamp = self.set.charge_some(
+                &self.set.metered,
+                (self.key, now, charged),
+                &subject,
+                false,
+                &mut report,
+            )?;
+            for (limit, account) in self.metered_accounts(accounts).enumerate() {
+                if report.spared.iter().any(|shortfall| shortfall.limit == limit) {
+                    account.is_spared = true;
+                } else {
+                    account.hold(now.not_before(stamp), charged);
+                }
+            }
+        }
+        bill.reserved = Some(reserved);
+        Ok(Reservation { reserved_before, charged })
+    }
+
+    /// For when another Layer's limit refuses the same reservation.
+    pub(super) fn cancel(&self, reservation: Reservation) {
+        let mut books = self.books.lock();
+        books.bill.reserved = Some(reservation.reserved_before);
+        self.correct(&mut books.accounts, |rule, account| {
+            account.held.saturating_sub(if rule.is_metered { reservation.charged } else { 0 })
+        });
+    }
+
+    /// A request whose first reservation is refused has done nothing to pay for.
+    pub(super) fn waive_cost(&self) {
+        self.books.lock().bill.reserved.get_or_insert(0);
+    }
+
+    pub(super) fn add(&self, units: u64) {
+        let mut books = self.books.lock();
+        books.bill.added = Some(books.bill.added.unwrap_or(0).saturating_add(units));
+        // The work has gone on after the caller left, and is not free for that.
+        if books.is_closed {
+            self.settle(&mut books);
+        }
+    }
+
+    fn metered_accounts<'a>(
+        &self,
+        accounts: &'a mut [Account],
+    ) -> impl Iterator<Item = &'a mut Account> {
+        self.set
+            .rules
+            .iter()
+            .zip(accounts)
+            .filter(|(rule, _)| rule.is_metered)
+            .map(|(_, account)| account)
+    }
+
+    fn settle(&self, Books { bill, accounts, .. }: &mut Books) {
+        self.correct(accounts, |rule, account| bill.due(rule, account));
+    }
+
+    /// Makes each limit hold what `target` says, in one step.
+    fn correct(&self, accounts: &mut [Account], target: impl Fn(&Rule, &Account) -> u64) {
+        if self
+            .set
+            .rules
+            .iter()
+            .zip(&*accounts)
+            .all(|(rule, account)| account.held == target(rule, account))
+        {
+            return;
+        }
+        let now = self.set.context.now(self.billing_day);
+        let mut corrections = SmallVec::<[_; 4]>::new();
+        for (rule, account) in self.set.rules.iter().zip(accounts) {
+            let target = target(rule, account);
+            if let Some(more @ 1..) = target.checked_sub(account.held) {
+                account.hold(now, more);
+                corrections.push(Correction { rule, stamp: now, delta: more as i64 });
+            }
+            while let Some((stamp, units)) = account.release_above(target) {
+                corrections.push(Correction { rule, stamp, delta: -(units as i64) });
+            }
+        }
+        self.set.store().settle(self.key, now, &corrections);
+    }
+}
+
+/// A reservation made after the request ended has had nothing to settle it until now.
+impl Drop for Tab {
+    fn drop(&mut self) {
+        if !self.set.metered.is_empty() {
+            self.settle(&mut self.books.lock());
+        }
+    }
+}
+
+impl Bill {
+    fn due(&self, rule: &Rule, account: &Account) -> u64 {
+        let is_refunded = match self.outcome {
+            Outcome::Unknown => false,
+            Outcome::Status(status) => {
+                self.added.unwrap_or(0) == 0 && rule.refund_on.contains(status)
+            }
+            Outcome::Refused => true,
+        };
+        if is_refunded || account.is_spared || rule.class == Class::Concurrency {
+            return 0;
+        }
+        match self.added.or(self.reserved) {
+            Some(metered) if rule.is_metered => metered.min(MAX_COUNT),
+            _ => self.cost,
+        }
+    }
+}
+
+impl Account {
+    fn hold(&mut self, stamp: Moment, units: u64) {
+        self.held += units;
+        self.charges.push((stamp, units));
+    }
+
+    /// Lets go of the latest charge, or of as much of it as is above `target`.
+    fn release_above(&mut self, target: u64) -> Option<(Moment, u64)> {
+        let excess = self.held.checked_sub(target).filter(|&excess| excess > 0)?;
+        let (stamp, charged) = self.charges.pop()?;
+        let units = charged.min(excess);
+        if units < charged {
+            self.charges.push((stamp, charged - units));
+        }
+        self.held -= units;
+        Some((stamp, units))
+    }
+}

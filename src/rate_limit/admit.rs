@@ -1,0 +1,234 @@
+//! What a Layer does with a request on its way in.
+
+use std::{fmt, sync::Arc};
+
+use http::{Extensions, Request};
+
+use super::receipt::{Errand, Receipt, Settlement};
+use crate::{
+    Allowance, Cause, ClientAddr, KeyDigest, KeyValue, Limiter, Meter, Refusal, RequestHead,
+    RequestId,
+    decision::Standings,
+    key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
+    limit::Moment,
+    limiter::{Admission, Outcome, RuleSet},
+    reply::{Snapshot, Subject},
+};
+
+type Read<T> = Option<Box<dyn Fn(RequestHead<'_>) -> T + Send + Sync>>;
+type ReadPlan = Option<Box<dyn Fn(RequestHead<'_>) -> Option<&str> + Send + Sync>>;
+
+#[derive(Debug)]
+pub(super) struct RateLimit {
+    pub(super) limiter: Limiter,
+    pub(super) key: Source,
+    pub(super) resolver: Option<Resolver>,
+    pub(super) exemptions: Exemptions,
+    pub(super) options: Options,
+    /// Whether an admitted request needs nothing but a charge of one, if its limits are simple.
+    pub(super) is_plain: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Options {
+    pub(super) plan: ReadPlan,
+    pub(super) cost: Read<u64>,
+    pub(super) billing_day: Read<Option<u8>>,
+    pub(super) keeps_charge: bool,
+    pub(super) exposes_allowance: bool,
+}
+
+impl RateLimit {
+    /// Charges the request. One that is exempt, or has no limits, gets no receipt.
+    #[inline(always)]
+    pub(super) fn admit<B>(&self, request: &mut Request<B>) -> Result<Option<Receipt>, Refusal> {
+        if !self.exemptions.is_empty() && self.is_exempt(RequestHead::of(request))? {
+            return Ok(None);
+        }
+        let now = self.limiter.now(None);
+        let key = match self.key.plain_header(request.headers()) {
+            Some(text) => self.limiter.store().digester().text(text),
+            None => match self.digest(RequestHead::of(request))? {
+                Some(key) => key,
+                None => return Ok(None),
+            },
+        };
+        let Some(set) = self.limiter.simple_rules().filter(|_| self.is_plain) else {
+            return self.admit_by_policy(request, key, now);
+        };
+        match set.charge(key, now, 1) {
+            Ok(stamp) => {
+                Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable: 1, errand: None }))
+            }
+            Err(denial) => Err(set.refuse(
+                &set.rules,
+                denial,
+                now,
+                &self.caller(RequestHead::of(request), Some(key)),
+            )),
+        }
+    }
+
+    #[inline(never)]
+    fn admit_by_policy<B>(
+        &self,
+        request: &mut Request<B>,
+        key: KeyDigest,
+        now: Moment,
+    ) -> Result<Option<Receipt>, Refusal> {
+        self.limiter.with_rulebook(|book| {
+            let head = RequestHead::of(request);
+            let set = book.plan(self.plan_of(head)).rules(|| Some(Endpoint::of(head)));
+            if set.rules.is_empty() {
+                return Ok(None);
+            }
+            let cost = self.options.cost.as_ref().map_or(1, |cost| cost(head));
+            let now = Moment {
+                billing_day: self.options.billing_day.as_ref().and_then(|day| day(head)),
+                ..now
+            };
+
+            let mut standings = Standings::new();
+            let reports =
+                self.options.exposes_allowance || set.voice().headers.are_sent_on_admission();
+            let admission = set.admit(
+                key,
+                now,
+                cost,
+                &self.caller(head, Some(key)),
+                reports.then_some(&mut standings),
+            )?;
+            let stamp = admission.stamp;
+            let errand = self.errand(set, admission, standings, now, request.extensions_mut());
+            let refundable = if self.options.keeps_charge { 0 } else { cost };
+            Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable, errand }))
+        })
+    }
+
+    /// Gives the handler what it has asked for, and says what to do with its response.
+    #[inline]
+    fn errand(
+        &self,
+        set: &Arc<RuleSet>,
+        admission: Admission,
+        mut standings: Standings,
+        now: Moment,
+        extensions: &mut Extensions,
+    ) -> Option<Box<Errand>> {
+        let snapshot =
+            Snapshot { rules: &set.rules, standings: &standings, unix: now.unix, shortfall: None };
+        if self.options.exposes_allowance
+            && let Some(allowance) = Allowance::tightest(snapshot)
+            && extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer))
+        {
+            extensions.insert(allowance);
+        }
+
+        let headers = Some(set.voice().headers).filter(|headers| headers.are_sent_on_admission());
+        let Some(tab) = admission.tab else {
+            return Some(Box::new(Errand::Headers(headers?.prepare(snapshot)?)));
+        };
+        if tab.is_metered() {
+            tab.connect(extensions.get_or_insert_default::<Meter>());
+        }
+        if headers.is_none() {
+            standings.clear();
+        }
+        let if_refused =
+            if self.options.keeps_charge { Outcome::Unknown } else { Outcome::Refused };
+        Some(Box::new(Errand::Settle(Settlement { tab, if_refused, standings, unix: now.unix })))
+    }
+
+    #[inline]
+    fn plan_of<'a>(&self, request: RequestHead<'a>) -> Option<&'a str> {
+        self.options.plan.as_ref().and_then(|plan| plan(request))
+    }
+
+    fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, Refusal> {
+        if self.exemptions.covers_request(request) {
+            return Ok(true);
+        }
+        let Some(resolver) = self.resolver.as_ref().filter(|_| self.exemptions.has_addresses())
+        else {
+            return Ok(false);
+        };
+        match resolver.client(request) {
+            Some(client) => Ok(self.exemptions.covers_client(&client)),
+            None => self.refuse_unidentified(Some(NO_PEER_FIX), request).map_or(Ok(true), Err),
+        }
+    }
+
+    /// `None` if the caller cannot be told, and that does not matter.
+    fn digest(&self, request: RequestHead<'_>) -> Result<Option<KeyDigest>, Refusal> {
+        let fix = match self.key.read(request) {
+            Ok(value) => return Ok(Some(self.limiter.digest(value))),
+            Err(NoKey::Absent) => return Ok(Some(self.limiter.digest(KeyValue::shared()))),
+            Err(NoKey::Miswired { fix }) => Some(fix),
+            Err(NoKey::Conflict) => None,
+        };
+        self.refuse_unidentified(fix, request).map_or(Ok(None), Err)
+    }
+
+    /// For a wiring mistake, which has a `fix`, or else conflicting credentials. A request that no
+    /// limit could refuse is not refused for these either.
+    #[cold]
+    fn refuse_unidentified(&self, fix: Option<&str>, request: RequestHead<'_>) -> Option<Refusal> {
+        let (has_limits, is_enforced) = self.limiter.with_rulebook(|book| {
+            let set = book.plan(self.plan_of(request)).rules(|| Some(Endpoint::of(request)));
+            (!set.rules.is_empty(), set.is_enforced())
+        });
+        let voice = self.limiter.voice();
+        if let Some(fix) = fix.filter(|_| has_limits) {
+            voice.name_the_fix(fix);
+        }
+        let cause =
+            if fix.is_some() { Cause::Misconfigured } else { Cause::ConflictingCredentials };
+        is_enforced.then(|| {
+            voice.refuse(cause, None, &self.caller(request, None), self.limiter.now(None).tick)
+        })
+    }
+
+    #[inline]
+    fn caller<'a>(&'a self, request: RequestHead<'a>, key: Option<KeyDigest>) -> Caller<'a> {
+        Caller { layer: self, request, key }
+    }
+}
+
+impl Options {
+    pub(super) fn are_default(&self) -> bool {
+        self.cost.is_none() && !self.keeps_charge && !self.exposes_allowance
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").finish_non_exhaustive()
+    }
+}
+
+struct Caller<'a> {
+    layer: &'a RateLimit,
+    request: RequestHead<'a>,
+    key: Option<KeyDigest>,
+}
+
+impl Subject for Caller<'_> {
+    fn request_id(&self) -> Option<RequestId> {
+        self.request.extensions().get().cloned()
+    }
+
+    fn address(&self) -> Option<ClientAddr> {
+        match &self.layer.resolver {
+            Some(resolver) => resolver.client(self.request).map(|client| client.address),
+            None => peer_ip(self.request.extensions()).map(ClientAddr::from),
+        }
+    }
+
+    fn account(&self) -> Option<String> {
+        self.layer.key.loggable(self.request)
+    }
+
+    fn key(&self) -> Option<KeyDigest> {
+        self.key
+    }
+}

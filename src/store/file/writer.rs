@@ -1,0 +1,115 @@
+//! The thread that writes changes to the file.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::oneshot;
+
+use super::database::{Changes, UsageFile, row_id};
+use crate::{StoreError, clock::Clock, store::memory::Memory};
+
+/// Leaves most of the promised second for the write itself.
+const INTERVAL: Duration = Duration::from_millis(200);
+
+type Waiter = oneshot::Sender<Result<(), StoreError>>;
+
+pub(super) struct Writer {
+    /// Closing this tells the thread to write what is left and stop.
+    requests: Option<mpsc::Sender<Waiter>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Work {
+    file: UsageFile,
+    memory: Arc<Memory>,
+    clock: Clock,
+    /// Kept until a write succeeds.
+    changes: Changes,
+    is_failing: bool,
+}
+
+impl Writer {
+    pub(super) fn spawn(file: UsageFile, memory: Arc<Memory>, clock: Clock) -> io::Result<Self> {
+        let (requests, inbox) = mpsc::channel();
+        let work = Work { file, memory, clock, changes: Changes::new(), is_failing: false };
+        let thread =
+            thread::Builder::new().name("tower-quota-file".into()).spawn(|| work.run(inbox))?;
+        Ok(Self { requests: Some(requests), thread: Some(thread) })
+    }
+
+    /// Waits until every change made so far is on the disk.
+    pub(super) async fn flush(&self) -> Result<(), StoreError> {
+        let (waiter, written) = oneshot::channel();
+        if let Some(requests) = &self.requests {
+            _ = requests.send(waiter);
+        }
+        written
+            .await
+            .unwrap_or_else(|_| Err(StoreError("the usage file's writer has stopped".into())))
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.requests = None;
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
+    }
+}
+
+impl Work {
+    fn run(mut self, inbox: mpsc::Receiver<Waiter>) {
+        let mut last_write = Instant::now();
+        loop {
+            let first = inbox.recv_timeout(INTERVAL.saturating_sub(last_write.elapsed()));
+            let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
+            // All who are waiting now share one write.
+            let waiters: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
+            last_write = Instant::now();
+            let outcome = self.write();
+            for waiter in waiters {
+                _ = waiter.send(outcome.clone());
+            }
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    fn write(&mut self) -> Result<(), StoreError> {
+        self.memory.take_changes(self.clock.now(), |id, record| {
+            _ = self.changes.insert(row_id(id), record)
+        });
+        if self.changes.is_empty() {
+            return Ok(());
+        }
+        let outcome = self.file.write(&self.changes);
+        match (&outcome, self.is_failing) {
+            (Err(error), false) => {
+                tracing::error!(target: "tower_quota", "{error}; caps and credits refuse until it can be written");
+            }
+            (Ok(()), true) => {
+                tracing::info!(target: "tower_quota", "the usage file is being written again")
+            }
+            _ => {}
+        }
+        self.is_failing = outcome.is_err();
+        self.memory.set_can_persist(outcome.is_ok());
+        outcome.inspect(|()| self.changes.clear())
+    }
+}
+
+/// Should the thread ever panic, usage must not go on being taken and never written.
+impl Drop for Work {
+    fn drop(&mut self) {
+        self.memory.set_can_persist(false);
+    }
+}

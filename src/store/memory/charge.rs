@@ -1,0 +1,176 @@
+//! Charging all of a key's limits, or none, under one lock.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use smallvec::SmallVec;
+
+use super::{Memory, entry::Content, table::Table};
+use crate::{
+    KeyDigest,
+    decision::{Decision, Denial, Obstacle, Report, Shortfall, Standings},
+    limit::{Class, Fit, Moment, Rule},
+};
+
+/// One call's arguments.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge<'a> {
+    pub(crate) key: KeyDigest,
+    pub(crate) rules: &'a [Arc<Rule>],
+    pub(crate) now: Moment,
+    pub(crate) cost: u64,
+}
+
+impl Memory {
+    /// With shadow limits, `report` must be given: it is where their refusals go.
+    #[inline(always)]
+    pub(in crate::store) fn charge(
+        &self,
+        charge: &Charge<'_>,
+        report: Option<&mut Report>,
+    ) -> Decision {
+        self.sweep_if_due(charge.now);
+        // Told the number of limits, the compiler unrolls the loops over them.
+        match charge.rules.len() {
+            1 => self.charge_fixed::<1>(charge, report),
+            2 => self.charge_fixed::<2>(charge, report),
+            _ => self.charge_any(charge, report),
+        }
+    }
+
+    #[inline(never)]
+    fn charge_fixed<const N: usize>(
+        &self,
+        charge: &Charge<'_>,
+        report: Option<&mut Report>,
+    ) -> Decision {
+        self.charge_rows(charge, &charge.rules[..N], &mut [None; N], report)
+    }
+
+    #[inline(never)]
+    fn charge_any(&self, charge: &Charge<'_>, report: Option<&mut Report>) -> Decision {
+        let mut rows = SmallVec::<[_; 8]>::from_elem(None, charge.rules.len());
+        self.charge_rows(charge, charge.rules, &mut rows, report)
+    }
+
+    /// `rows` is room to note where each limit's state is.
+    #[inline(always)]
+    fn charge_rows(
+        &self,
+        charge: &Charge<'_>,
+        rules: &[Arc<Rule>],
+        rows: &mut [Option<usize>],
+        mut report: Option<&mut Report>,
+    ) -> Decision {
+        let key = charge.key;
+        let mut table = self.lock(key);
+
+        let mut now = charge.now;
+        let mut is_routine = true;
+        for (rule, row) in rules.iter().zip(&mut *rows) {
+            *row = table.find(key.within(rule.scope));
+            match table.state(*row) {
+                Some(state) => now = now.not_before(state.latest()),
+                None => is_routine = false,
+            }
+        }
+        let fits = |(rule, &row): (&Arc<Rule>, &Option<usize>)| {
+            table
+                .state(row)
+                .is_some_and(|state| rule.check(state, now, rule.units(charge.cost)) == Fit::Now)
+        };
+        if !(is_routine && self.can_persist.load(Relaxed) && rules.iter().zip(&*rows).all(fits)) {
+            let charge = Charge { now, ..*charge };
+            return self.charge_with_care(&mut table, &charge, rows, report.take());
+        }
+
+        let mut grew = false;
+        for (rule, &row) in rules.iter().zip(rows.iter().flatten()) {
+            grew |= table.update(row, rule, &self.budget, |state| {
+                rule.commit(state, now, rule.units(charge.cost))
+            });
+        }
+        if let Some(report) = report {
+            table.report(rules, rows, now, &mut report.standings);
+        }
+        if grew {
+            table.keep_within(&self.budget, now);
+        }
+        Ok(now.tick)
+    }
+
+    /// For a key that is new to a limit, or that something stands in the way of.
+    #[cold]
+    fn charge_with_care(
+        &self,
+        table: &mut Table,
+        &Charge { key, rules, now, cost }: &Charge<'_>,
+        rows: &mut [Option<usize>],
+        report: Option<&mut Report>,
+    ) -> Decision {
+        let is_new_pin =
+            |(rule, row): (&Arc<Rule>, &Option<usize>)| row.is_none() && rule.class != Class::Rate;
+        if !self.budget.can_pin() && rules.iter().zip(&*rows).any(is_new_pin) {
+            table.sweep(&self.budget, now);
+            for (rule, row) in rules.iter().zip(&mut *rows) {
+                *row = table.find(key.within(rule.scope));
+            }
+        }
+
+        let mut worst: Option<Shortfall> = None;
+        let mut spared = Vec::new();
+        for (limit, (rule, &row)) in rules.iter().zip(&*rows).enumerate() {
+            let Some(obstacle) = self.obstacle(table, rule, row, now, cost) else {
+                continue;
+            };
+            if rule.is_shadow {
+                spared.push(Shortfall { limit, obstacle });
+            } else if worst.is_none_or(|worst| obstacle > worst.obstacle) {
+                worst = Some(Shortfall { limit, obstacle });
+            }
+        }
+        if let Some(shortfall) = worst {
+            let mut standings = Standings::new();
+            table.report(rules, rows, now, &mut standings);
+            return Err(Box::new(Denial { shortfall, standings }));
+        }
+
+        for (limit, (rule, row)) in rules.iter().zip(&mut *rows).enumerate() {
+            if spared.iter().all(|shortfall| shortfall.limit != limit) {
+                let id = key.within(rule.scope);
+                let row = *row
+                    .get_or_insert_with(|| table.insert(id, Content::usage(rule), &self.budget));
+                table.update(row, rule, &self.budget, |state| {
+                    rule.commit(state, now, rule.units(cost))
+                });
+            }
+        }
+        if let Some(report) = report {
+            table.report(rules, rows, now, &mut report.standings);
+            report.spared = spared;
+        }
+        table.keep_within(&self.budget, now);
+        Ok(now.tick)
+    }
+
+    fn obstacle(
+        &self,
+        table: &Table,
+        rule: &Rule,
+        row: Option<usize>,
+        now: Moment,
+        cost: u64,
+    ) -> Option<Obstacle> {
+        match table.read(row, rule, |state| rule.check(state, now, rule.units(cost))) {
+            Fit::After(wait) => Some(Obstacle::Wait(wait)),
+            Fit::Never => Some(Obstacle::Lasting),
+            Fit::Now if rule.class.is_durable() && !self.can_persist.load(Relaxed) => {
+                Some(Obstacle::Unavailable)
+            }
+            Fit::Now if rule.class != Class::Rate && row.is_none() && !self.budget.can_pin() => {
+                self.budget.report_no_room(now.tick);
+                Some(Obstacle::Unavailable)
+            }
+            Fit::Now => None,
+        }
+    }
+}

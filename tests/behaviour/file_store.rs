@@ -1,0 +1,257 @@
+//! What a file keeps across a restart, and which files are refused.
+
+use std::{fs, path::Path};
+
+use tempfile::{TempDir, tempdir};
+use tower::Layer;
+use tower_quota::{
+    ClientAddr, Concurrency, Credits, FileStore, FixedWindow, Limiter, LockoutLayer, ManualClock,
+    MemoryStore, Store, UsageCap,
+};
+
+use crate::support::*;
+
+const KEY: &str = "s3cr3t-key";
+
+fn file_in(folder: &TempDir) -> std::path::PathBuf {
+    folder.path().join("usage.db")
+}
+
+fn open(path: &Path) -> Store {
+    FileStore::open(path).unwrap().into()
+}
+
+fn paid(store: &Store, clock: &ManualClock) -> Limiter {
+    let limits = Limiter::builder().limit(UsageCap::monthly(1_000)).limit(Credits::new());
+    let limits = limits.limit(FixedWindow::new(1_000, DAY)).limit(Concurrency::new(5));
+    limits.name("api").store(store.clone()).clock(clock).build().unwrap()
+}
+
+fn guard(store: &Store, clock: &ManualClock) -> LockoutLayer {
+    lockout(clock, 1)
+        .double_cooldown_up_to(HOUR)
+        .name("guard")
+        .store(store.clone())
+        .build()
+        .unwrap()
+}
+
+/// A new process's clock, whose date is `later` than the first one's start.
+fn restarted(later: std::time::Duration) -> ManualClock {
+    let clock = ManualClock::new();
+    clock.rewind(999 * DAY);
+    clock.set_wall_time(ManualClock::new().wall_time() + later);
+    clock
+}
+
+async fn write_usage(path: &Path) {
+    let (store, clock) = (open(path), ManualClock::new());
+    let (limiter, guard) = (paid(&store, &clock), guard(&store, &clock));
+    limiter.top_up(KEY, "invoice-1", 100).await.unwrap();
+    limiter.top_up(7, "invoice-2", 9).await.unwrap();
+    guard.locks().set(ip("2001:db8::1"), DAY).await.unwrap();
+    guard.locks().set(ClientAddr::UNKNOWN, DAY).await.unwrap();
+    // These last are written only by the store's being dropped.
+    assert_eq!((passes(&limiter, KEY, 30), passes(&limiter, "7", 2)), (30, 2));
+    assert_eq!(guard.layer(Api::default()).status(keyed("wrong")), 401);
+}
+
+async fn assert_has_the_usage(path: &Path) {
+    let (store, clock) = (open(path), restarted(MINUTE));
+    let (limiter, guard) = (paid(&store, &clock), guard(&store, &clock));
+    assert_eq!((used(&limiter, KEY), used(&limiter, "7")), (vec![30, 30, 0, 0], vec![2, 2, 0, 0]));
+    let repeated = limiter.top_up(KEY, "invoice-1", 100).await.unwrap();
+    assert_eq!((repeated.is_new, repeated.balance), (false, 70));
+
+    let locks = guard.locks().list().await.unwrap();
+    let locks: Vec<_> =
+        locks.iter().map(|lock| format!("{} {}", lock.address, lock.remaining.as_secs())).collect();
+    assert_eq!(locks, ["192.0.2.1 240", "2001:db8::/56 86340", "unknown 86340"]);
+    assert_eq!(guard.layer(Api::default()).status(keyed("valid").peer("2001:db8::2")), 429);
+}
+
+#[tokio::test]
+async fn clean_shutdown_keeps_caps_credits_top_up_ids_and_locks() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    assert_has_the_usage(&file_in(&folder)).await;
+    assert_has_the_usage(&file_in(&folder)).await;
+
+    let bytes = fs::read(file_in(&folder)).unwrap();
+    assert!(!bytes.windows(6).any(|text| text == b"s3cr3t" || text == b"invoic"));
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn file_of_format_1_opens_whole() {
+    let folder = tempdir().unwrap();
+    let packed = include_bytes!("fixtures/usage-format-1.db.gz");
+    let mut file = fs::File::create(file_in(&folder)).unwrap();
+    std::io::copy(&mut flate2::read::GzDecoder::new(&packed[..]), &mut file).unwrap();
+    assert_has_the_usage(&file_in(&folder)).await;
+}
+
+#[tokio::test]
+async fn time_passes_while_the_process_is_down() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    {
+        // The lock has ended, and the next is twice as long.
+        let api = guard(&open(&file_in(&folder)), &restarted(10 * MINUTE)).layer(Api::default());
+        assert_eq!([(); 2].map(|()| api.ask(keyed("wrong")).retry_after()), [None, Some(600)]);
+    }
+    let limiter = paid(&open(&file_in(&folder)), &restarted(31 * DAY));
+    assert_eq!(used(&limiter, KEY), [0, 30, 0, 0]);
+}
+
+#[tokio::test]
+async fn resets_lifts_and_expiry_reach_the_file() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    let reopen = |later| {
+        let (store, clock) = (open(&file_in(&folder)), restarted(later));
+        (paid(&store, &clock), guard(&store, &clock).locks(), clock)
+    };
+    {
+        let (limiter, locks, _) = reopen(MINUTE);
+        limiter.reset(KEY).await.unwrap();
+        locks.lift(ip("2001:db8::1")).await.unwrap();
+    }
+    {
+        let (limiter, locks, clock) = reopen(MINUTE);
+        assert_eq!(
+            (used(&limiter, KEY), locks.list().await.unwrap().len()),
+            (vec![0, 30, 0, 0], 2)
+        );
+        for _ in 0..300 {
+            clock.advance(DAY);
+            passes(&limiter, "no-credits", 1);
+        }
+    }
+    // Two balances and their top-ups are all that is left.
+    assert_eq!(reopen(MINUTE).0.store().stats().keys, 4);
+}
+
+#[tokio::test]
+async fn smaller_store_and_layers_that_are_gone_lose_nothing() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    {
+        let store =
+            FileStore::open(file_in(&folder)).unwrap().memory(MemoryStore::new().max_keys(30));
+        let other = Limiter::builder()
+            .limit(UsageCap::daily(5))
+            .name("other")
+            .store(store)
+            .clock(&restarted(MINUTE));
+        assert_eq!(passes(&other.build().unwrap(), KEY, 9), 5);
+    }
+    assert_has_the_usage(&file_in(&folder)).await;
+
+    let store =
+        FileStore::open(file_in(&folder)).unwrap().memory(MemoryStore::new().max_keys(1)).into();
+    assert_eq!(used(&paid(&store, &restarted(MINUTE)), KEY), [30, 30, 0, 0]);
+}
+
+#[tokio::test]
+async fn empty_file_is_a_new_one() {
+    let folder = tempdir().unwrap();
+    fs::write(file_in(&folder), "").unwrap();
+    fs::write(folder.path().join("usage.db.draft"), "half of a file, left by a crash").unwrap();
+    write_usage(&file_in(&folder)).await;
+    assert_has_the_usage(&file_in(&folder)).await;
+}
+
+#[test]
+fn file_store_needs_a_layer_name() {
+    let folder = tempdir().unwrap();
+    let error = Limiter::builder()
+        .limit(Credits::new())
+        .store(open(&file_in(&folder)))
+        .build()
+        .unwrap_err();
+    assert!(error.to_string().starts_with("invalid name"));
+}
+
+#[track_caller]
+fn assert_refused_and_untouched(path: &Path, words: &str) {
+    let before = fs::read(path).unwrap();
+    let message = FileStore::open(path).unwrap_err().to_string();
+    assert!(message.contains(words) && message.contains("usage.db"), "{message}");
+    assert!(fs::read(path).unwrap() == before, "the file was changed");
+}
+
+#[tokio::test]
+async fn file_that_is_already_open_is_refused() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    let first = open(&file_in(&folder));
+    #[cfg(unix)]
+    assert_refused_and_untouched(&file_in(&folder), "already open");
+    assert!(FileStore::open(file_in(&folder)).is_err());
+    drop(first);
+    assert_has_the_usage(&file_in(&folder)).await;
+}
+
+#[tokio::test]
+async fn foreign_and_newer_files_are_refused_and_left_untouched() {
+    let folder = tempdir().unwrap();
+    let path = file_in(&folder);
+    let set = |table, value: u64| {
+        let database = redb::Database::create(&path).unwrap();
+        let transaction = database.begin_write().unwrap();
+        transaction
+            .open_table(redb::TableDefinition::<&str, u64>::new(table))
+            .unwrap()
+            .insert("format", value)
+            .unwrap();
+        transaction.commit().unwrap();
+    };
+    for text in ["\n".to_owned(), "key,used\n".repeat(9_000), "\0".repeat(1 << 20)] {
+        fs::write(&path, text).unwrap();
+        assert_refused_and_untouched(&path, "not a usage file");
+    }
+    fs::remove_file(&path).unwrap();
+    set("someone-elses", 1);
+    assert_refused_and_untouched(&path, "a database, but not a usage file");
+
+    fs::remove_file(&path).unwrap();
+    write_usage(&path).await;
+    set("tower-quota", 2);
+    assert_refused_and_untouched(&path, "it has format 2");
+
+    for unusable in [folder.path(), &folder.path().join("missing/usage.db")] {
+        assert!(
+            FileStore::open(unusable)
+                .unwrap_err()
+                .to_string()
+                .starts_with("cannot open usage file")
+        );
+    }
+}
+
+#[tokio::test]
+async fn damaged_file_is_refused_untouched_or_still_has_everything() {
+    let folder = tempdir().unwrap();
+    let path = file_in(&folder);
+    write_usage(&path).await;
+    let whole = fs::read(&path).unwrap();
+
+    let mut damaged = vec![whole[..100].to_vec(), whole[..whole.len() / 2].to_vec()];
+    let pages_in_use = (0..whole.len()).step_by(4_096).filter(|&page| whole[page] != 0);
+    for at in (0..320).step_by(8).chain(pages_in_use.flat_map(|page| [page + 2, page + 90])) {
+        damaged.push(whole.clone());
+        damaged.last_mut().unwrap()[at] ^= 0x55;
+    }
+    let mut refused = 0;
+    for bytes in damaged {
+        fs::write(&path, &bytes).unwrap();
+        if FileStore::open(&path).is_ok() {
+            assert_has_the_usage(&path).await;
+        } else {
+            assert!(fs::read(&path).unwrap() == bytes, "the file was changed");
+            refused += 1;
+        }
+    }
+    assert!(refused > 10);
+}
