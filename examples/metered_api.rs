@@ -29,7 +29,7 @@ const DAY: Duration = Duration::from_secs(24 * 3_600);
 fn policy() -> Policy {
     let window = |count| FixedWindow::new(count, QUARTER_HOUR);
     // The name makes it one cap for all three routes.
-    let posts_read = || UsageCap::monthly(3_000_000).name("posts").metered();
+    let posts_read = || UsageCap::monthly(3_000_000).name("posts").metered().refund_on(400..600);
     let any_key = Plan::new()
         .limit(Concurrency::new(50))
         .route("GET /v2/posts/{id}", posts_read())

@@ -80,6 +80,8 @@ pub enum TopUpError {
     SeveralCredits,
     /// The id is empty, and so could not tell one top-up from another.
     EmptyId,
+    /// The key is empty, so no caller could spend the credits.
+    EmptyKey,
     /// The balance would be more than 999,999,999,999,999.
     TooLarge,
     /// The store failed, and the top-up may or may not be kept. Repeat it with the same id.
@@ -94,6 +96,7 @@ impl fmt::Display for TopUpError {
                 "there are several Credits limits; choose a plan or route that has one"
             }
             Self::EmptyId => "a top-up needs an id",
+            Self::EmptyKey => "a top-up needs a key",
             Self::TooLarge => "the balance would be more than 999,999,999,999,999",
             Self::Store(error) => &error.0,
         })

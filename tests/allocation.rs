@@ -105,3 +105,14 @@ fn dropped_layers_and_finished_guesses_leave_nothing_behind() {
     churn(1);
     assert!(measure(|| churn(2)).bytes_current < 2_000);
 }
+
+#[test]
+fn endless_stream_of_reservations_takes_bounded_memory() {
+    let limiter = limiter(&ManualClock::new(), TokenBucket::new(1_000_000, HOUR).metered());
+    let permit = at_once(limiter.check("a")).unwrap();
+    let meter = permit.meter();
+    assert!(
+        measure(|| (0..50_000).for_each(|_| at_once(meter.reserve(1)).unwrap())).bytes_max
+            < 16 << 10
+    );
+}

@@ -1,6 +1,7 @@
 //! The time that each limiter adds to a request, side by side.
 //!
 //! `cargo bench --all-features` runs every row, and `-- window` after it runs those with that word in their name.
+//! `^` and `$` match the start and end of a name.
 
 mod harness;
 mod paid;
@@ -89,7 +90,9 @@ fn main() {
         env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default().to_lowercase();
 
     println!("| Work | tower-quota | Peer | Peer's time ÷ ours |\n|---|---|---|---|");
-    for (name, row) in rows.iter().filter(|(name, _)| name.to_lowercase().contains(&filter)) {
+    for (name, row) in
+        rows.iter().filter(|(name, _)| format!("^{}$", name.to_lowercase()).contains(&filter))
+    {
         let Row { baseline, ours, peers } = row();
         let (names, peers): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
         let times = added_times(baseline, &mut [ours].into_iter().chain(peers).collect::<Vec<_>>());

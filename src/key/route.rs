@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use http::Method;
-
 use super::RequestHead;
 use crate::BuildError;
 
 /// The route of every request that matches none.
 pub(super) const UNMATCHED: &str = "unmatched";
+
+const METHODS: [&str; 10] =
+    ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE", "CONNECT", "QUERY"];
 
 /// The template that axum matched, where there is one.
 #[inline]
@@ -30,11 +31,8 @@ pub(crate) fn method_name(method: &str) -> &str {
 /// `GET /users/{id}`, from axum's own routing.
 #[cfg(feature = "axum")]
 pub(super) fn axum_route(request: RequestHead<'_>) -> Option<String> {
-    let method = match method_name(request.method().as_str()) {
-        known @ ("GET" | "POST" | "PUT" | "PATCH" | "DELETE" | "OPTIONS" | "TRACE" | "CONNECT"
-        | "QUERY") => known,
-        _ => "OTHER",
-    };
+    let method = method_name(request.method().as_str());
+    let method = if METHODS.contains(&method) { method } else { "OTHER" };
     Some([method, " ", matched_path(request)?].concat())
 }
 
@@ -65,7 +63,11 @@ impl Route {
             [path] if path.starts_with('/') => (None, path),
             [method, path] if path.starts_with('/') => {
                 let method = method.to_ascii_uppercase();
-                method.parse::<Method>().map_err(|_| invalid("that is not a method"))?;
+                if !METHODS.contains(&method.as_str()) {
+                    return Err(invalid(
+                        "that is not a standard method; leave it out to match any",
+                    ));
+                }
                 (Some(method_name(&method).to_owned()), path)
             }
             _ => {

@@ -88,11 +88,24 @@ impl Source {
             },
             Kind::Or(choices) => match choices.0.read(request) {
                 Err(NoKey::Absent | NoKey::Miswired { .. }) => {
-                    choices.1.read(request).map(KeyValue::fallback)
+                    // Wrapped more often than anything that the first choice can find.
+                    let wrap = |value| {
+                        (0..=choices.0.fallbacks())
+                            .fold(value, |value, _| KeyValue::fallback(value))
+                    };
+                    choices.1.read(request).map(wrap)
                 }
                 first => first,
             },
             Kind::Loggable(source) => source.read(request),
+        }
+    }
+
+    fn fallbacks(&self) -> usize {
+        match &self.0 {
+            Kind::Or(choices) => choices.0.fallbacks() + 1 + choices.1.fallbacks(),
+            Kind::Loggable(source) => source.fallbacks(),
+            _ => 0,
         }
     }
 

@@ -39,6 +39,7 @@ impl<'a> KeyValue<'a> {
 
     /// `value` as the second key of [`Key::or`](crate::Key::or) finds it. It is kept apart from
     /// the same text found by the first, so nobody can spend an account's allowance by naming it.
+    /// For the third key of a chain, wrap the value twice.
     pub fn fallback(value: impl Into<KeyValue<'a>>) -> Self {
         match value.into() {
             unmistakable @ Self(Value::Address(_) | Value::Shared) => unmistakable,
@@ -61,6 +62,10 @@ impl<'a> KeyValue<'a> {
             value => parts.push(Self(value)),
         }
         Self(Value::Parts(parts))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        matches!(&self.0, Value::Text(text) if text.is_empty())
     }
 
     /// IPv6 addresses are first grouped by `ipv6_prefix`.

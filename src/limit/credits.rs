@@ -62,6 +62,12 @@ impl Arithmetic for Prepaid {
         if balance.spent.saturating_add(cost) <= balance.granted { Fit::Now } else { Fit::Never }
     }
 
+    /// Having no credits is not a limit of zero: what is free can still pass.
+    #[inline]
+    fn fit(&self, balance: &Balance, now: Moment, cost: u64) -> Fit {
+        self.check(balance, now, cost)
+    }
+
     #[inline]
     fn commit(&self, balance: &mut Balance, _: Moment, cost: u64) {
         balance.spent = add_units(balance.spent, cost);

@@ -63,6 +63,11 @@ impl Arithmetic for Fixed {
     type Usage = Opening;
 
     #[inline]
+    fn latest(&self, usage: &Opening) -> Tick {
+        usage.at
+    }
+
+    #[inline]
     fn capacity(&self, _: &Opening) -> u64 {
         self.limit
     }
@@ -102,9 +107,4 @@ impl Arithmetic for Fixed {
 
 impl Opening {
     pub(super) const NONE: Self = Self { at: Tick(0), used: 0 };
-
-    #[inline]
-    pub(super) fn latest(&self) -> Tick {
-        self.at
-    }
 }

@@ -1,7 +1,7 @@
 //! The arithmetic of each kind of limit, and of counting failures.
 //!
 //! Nothing here knows of HTTP, clocks or locks. Each operation is given a key's state and the
-//! time, which must not be earlier than [`State::latest`].
+//! time, which must not be earlier than [`Rule::present`].
 
 mod concurrency;
 mod credits;

@@ -36,6 +36,18 @@ pub(super) trait Arithmetic {
     fn expires_at(&self, usage: &Self::Usage, now: Moment) -> Tick;
 
     fn used(&self, usage: &Self::Usage, now: Moment) -> u64;
+
+    /// The last moment that `usage` has seen. Time never runs back past it.
+    #[inline]
+    fn latest(&self, _usage: &Self::Usage) -> Tick {
+        Tick(0)
+    }
+
+    #[inline(always)]
+    fn fit(&self, usage: &Self::Usage, now: Moment, cost: u64) -> Fit {
+        // Even a free request counts as one here: a limit of zero refuses everything.
+        if cost.max(1) <= self.capacity(usage) { self.check(usage, now, cost) } else { Fit::Never }
+    }
 }
 
 /// A limit whose settings have been checked.
@@ -139,10 +151,24 @@ impl Rule {
 
     #[inline(always)]
     pub(crate) fn check(&self, state: &State, now: Moment, units: u64) -> Fit {
+        with_kind!(self, state, |limit, usage| limit.fit(usage, now, units))
+    }
+
+    /// `now`, unless the state has seen a later moment.
+    #[inline(always)]
+    pub(crate) fn present(&self, state: &State, now: Moment) -> Moment {
+        now.not_before(with_kind!(self, state, |limit, usage| limit.latest(usage)))
+    }
+
+    /// Checks and commits in one step, for a limit that is alone. Returns when, if the cost fits.
+    #[inline(always)]
+    pub(crate) fn take(&self, state: &mut State, now: Moment, units: u64) -> Option<Tick> {
         with_kind!(self, state, |limit, usage| {
-            // Even a free request counts as one here: a limit of zero refuses everything.
-            let can_fit = units.max(1) <= limit.capacity(usage) || self.class == Class::Credits;
-            if can_fit { limit.check(usage, now, units) } else { Fit::Never }
+            let now = now.not_before(limit.latest(usage));
+            (limit.fit(usage, now, units) == Fit::Now).then(|| {
+                limit.commit(usage, now, units);
+                now.tick
+            })
         })
     }
 
@@ -170,16 +196,31 @@ impl Rule {
         with_kind!(self, state, |limit, usage| limit.used(usage, now))
     }
 
+    #[inline]
     pub(crate) fn standing(&self, state: &State, now: Moment) -> Standing {
-        let capacity = with_kind!(self, state, |limit, usage| limit.capacity(usage));
-        let used = self.used(state, now);
-        let rises_in = match (self.class, self.check(state, now, capacity.saturating_sub(used) + 1))
-        {
+        let (capacity, used, one_more) = with_kind!(self, state, |limit, usage| {
+            let (capacity, used) = (limit.capacity(usage), limit.used(usage, now));
+            (capacity, used, limit.fit(usage, now, capacity.saturating_sub(used) + 1))
+        });
+        let rises_in = match (self.class, one_more) {
             (Class::Concurrency | Class::Credits, _) => Micros::MAX,
             (_, Fit::After(wait)) => wait,
             (_, Fit::Now | Fit::Never) => 0,
         };
         Standing { capacity, used, rises_in }
+    }
+
+    /// `standing` as it would have been with `used` in use. An overdraft puts off the next rise: in
+    /// a sliding window, by at most until the overdraft itself leaves.
+    pub(crate) fn restated(&self, standing: Standing, used: u64) -> Standing {
+        let rises_in = match (&self.algorithm, used.saturating_sub(standing.capacity)) {
+            (Algorithm::Bucket(bucket), overdraft @ 1..) => {
+                standing.rises_in + bucket.time_to_earn(overdraft)
+            }
+            (Algorithm::Window(window), 1..) => window.length,
+            _ => standing.rises_in,
+        };
+        Standing { used, rises_in, ..standing }
     }
 }
 
@@ -234,17 +275,6 @@ pub(crate) fn room(remaining: u64, rises: Option<u64>) -> impl Ord {
 }
 
 impl State {
-    /// The last moment that this state has seen. Time never runs back past it.
-    #[inline]
-    pub(crate) fn latest(&self) -> Tick {
-        match self {
-            Self::Window(hits) => hits.latest(),
-            Self::Bucket(debt) => debt.latest(),
-            Self::Fixed(opening) => opening.latest(),
-            Self::Slots(_) | Self::Cap(_) | Self::Credits(_) => Tick(0),
-        }
-    }
-
     /// Forgives what has been used. Held slots and a balance are not usage, and stay.
     pub(crate) fn reset(&mut self, now: Moment) {
         match self {

@@ -101,6 +101,10 @@ impl Bucket {
         Ok(bucket)
     }
 
+    pub(super) fn time_to_earn(&self, tokens: u64) -> Micros {
+        self.time_to_refill(self.parts(tokens))
+    }
+
     #[inline]
     fn owed(&self, debt: &Debt, now: Tick) -> u128 {
         debt.parts().saturating_sub(self.refill(now.since(debt.latest())))
@@ -124,6 +128,11 @@ impl Bucket {
 
 impl Arithmetic for Bucket {
     type Usage = Debt;
+
+    #[inline]
+    fn latest(&self, usage: &Debt) -> Tick {
+        usage.latest()
+    }
 
     #[inline]
     fn capacity(&self, _: &Debt) -> u64 {

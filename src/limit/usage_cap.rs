@@ -99,7 +99,7 @@ pub(super) struct Cap {
 #[derive(Clone, Copy, Debug)]
 #[repr(Rust, packed(4))]
 pub(crate) struct PeriodUsage {
-    /// The Unix time of the first charge. One made earlier was some other period's.
+    /// When the period before ended, or this one was reset. No earlier charge is counted here.
     pub(crate) since: Micros,
     pub(crate) used: u64,
     /// In minutes since the Unix epoch. The maximum is for dates past the calendar's end.
@@ -154,7 +154,7 @@ impl Arithmetic for Cap {
             let end_minute =
                 self.next_start(now).and_then(|start| start.div_ceil(MINUTE).try_into().ok());
             *usage = PeriodUsage {
-                since: now.unix,
+                since: usage.end(),
                 used: 0,
                 end_minute: end_minute.unwrap_or(u32::MAX),
             };

@@ -49,6 +49,11 @@ impl Allowance {
         self.standing.remaining()
     }
 
+    /// The units used past the limit, which must be paid off before any remain.
+    pub fn overdraft(&self) -> u64 {
+        self.used().saturating_sub(self.limit())
+    }
+
     /// The time until [`remaining`](Self::remaining) next rises; zero if nothing is used.
     /// `None` for credits and concurrency, which time does not give back.
     pub fn reset_after(&self) -> Option<Duration> {

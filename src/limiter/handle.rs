@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     BuildError, KeyDigest, KeyValue, Refusal, Store, StoreError, TopUp, TopUpError,
+    decision::Report,
     key::Endpoint,
     limit::{Class, Moment, Rule},
     reply::Voice,
@@ -139,7 +140,8 @@ impl Limiter {
         if id.is_empty() {
             return Err(TopUpError::EmptyId);
         }
-        let key = self.digest(key);
+        let key = Some(key.into()).filter(|key| !key.is_empty()).ok_or(TopUpError::EmptyKey)?;
+        let (key, receipt) = (self.digest(key), self.shared.context.namespace.top_up_scope(id));
         let rule = self.with_rulebook(|book| {
             // A payment can come before the change of plan that it pays for.
             let chosen = self.rules_in_view(book).map_or(Err(TopUpError::NoCredits), only_credits);
@@ -149,7 +151,7 @@ impl Limiter {
                 chosen
             }
         })?;
-        let top_up = self.store().top_up(key, &rule, id, amount, self.now(None))?;
+        let top_up = self.store().top_up(key, &rule, receipt, amount, self.now(None))?;
         self.store().flush().await?;
         Ok(top_up)
     }
@@ -217,7 +219,14 @@ impl Limiter {
         cost: u64,
     ) -> Result<Permit, Refusal> {
         let admission = self.with_rulebook(|book| {
-            self.rule_set(book).admit(subject.digest, now, cost, subject, None)
+            self.rule_set(book).admit(
+                subject.digest,
+                now,
+                cost,
+                subject,
+                &mut Report::default(),
+                false,
+            )
         })?;
         Ok(Permit(admission.tab))
     }

@@ -39,8 +39,8 @@ impl Meter {
         extensions.get().cloned().unwrap_or_default()
     }
 
-    /// Sets `units` more aside under every metered limit, or refuses and sets aside nothing.
-    /// Work that is reserved first can never overdraw a limit.
+    /// Sets `units` aside under every metered limit, beyond what has been reserved or added so far,
+    /// or refuses and sets aside nothing. A reservation lasts until the request ends.
     pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
         let mut made = SmallVec::<[_; 1]>::new();
         for tab in &self.tabs {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Context, OpenTab};
 use crate::{
     KeyDigest, Refusal, Store,
-    decision::{Correction, Decision, Denial, Report, Standings},
+    decision::{Correction, Decision, Denial, Report, Shortfall},
     limit::{Class, Moment, Rule},
     registry::{Registry, Ticket},
     reply::{Breach, Subject, Voice},
@@ -24,6 +24,7 @@ pub(crate) struct RuleSet {
     pub(super) metered: Arc<[Arc<Rule>]>,
     /// Whether a request's charge has to be kept track of until the request is over.
     pub(crate) needs_tab: bool,
+    has_shadows: bool,
     pub(crate) ticket: Ticket,
 }
 
@@ -52,6 +53,7 @@ impl RuleSet {
             plan,
             metered: rules.iter().filter(|rule| rule.is_metered).cloned().collect(),
             needs_tab: may_go || !rules.iter().all(is_simple),
+            has_shadows: rules.iter().any(|rule| rule.is_shadow),
             rules: rules.into(),
             ticket,
         })
@@ -72,57 +74,46 @@ impl RuleSet {
         self.store().charge(&Charge { key, rules: &self.rules, now, cost }, None)
     }
 
-    /// Charges any set, and fills `standings` if it is given.
-    #[inline]
+    /// Charges any set. `report` has the standings afterwards if they are wanted.
+    #[inline(always)]
     pub(crate) fn admit(
         self: &Arc<Self>,
         key: KeyDigest,
         now: Moment,
         cost: u64,
         subject: &impl Subject,
-        standings: Option<&mut Standings>,
+        report: &mut Report,
+        wants_standings: bool,
     ) -> Result<Admission, Refusal> {
-        let mut report = Report::default();
-        let stamp = self.charge_some(
-            &self.rules,
-            (key, now, cost),
-            subject,
-            standings.is_some(),
-            &mut report,
-        )?;
+        let reports = wants_standings || self.has_shadows;
+        let decision = self
+            .store()
+            .charge(&Charge { key, rules: &self.rules, now, cost }, reports.then_some(report));
+        let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
         let tab = self.needs_tab.then(|| {
+            self.note_spared(&self.rules, report, now, subject);
             OpenTab::new(Arc::clone(self), key, now.not_before(stamp), cost, &report.spared)
         });
-        if let Some(standings) = standings {
-            *standings = report.standings;
-        }
         Ok(Admission { stamp, tab })
     }
 
-    /// Charges `rules`, which are this set's or some of them, and logs what shadow limits make of it.
-    #[inline]
-    pub(super) fn charge_some(
+    /// Logs what the shadow limits among `rules` would have refused.
+    pub(super) fn note_spared(
         &self,
-        rules: &Arc<[Arc<Rule>]>,
-        (key, now, cost): (KeyDigest, Moment, u64),
+        rules: &[Arc<Rule>],
+        report: &Report,
+        now: Moment,
         subject: &impl Subject,
-        wants_standings: bool,
-        report: &mut Report,
-    ) -> Result<Tick, Refusal> {
-        let reports = wants_standings || rules.iter().any(|rule| rule.is_shadow);
-        let decision =
-            self.store().charge(&Charge { key, rules, now, cost }, reports.then_some(report));
-        let stamp = decision.map_err(|denial| self.refuse(rules, denial, now, subject))?;
-        for shortfall in &report.spared {
+    ) {
+        for &Shortfall { limit, obstacle } in &report.spared {
             self.voice().note_shadow_breach(
-                &rules[shortfall.limit],
-                shortfall.obstacle,
+                &rules[limit],
+                obstacle,
                 self.plan.as_deref(),
                 subject,
                 now.tick,
             );
         }
-        Ok(stamp)
     }
 
     #[cold]

@@ -8,9 +8,13 @@ use smallvec::SmallVec;
 use super::{Direct, Meter, RuleSet};
 use crate::{
     KeyDigest, Refusal,
-    decision::{Correction, Report, Shortfall, Standings},
-    limit::{Class, MAX_COUNT, Moment, Rule},
+    decision::{Correction, Obstacle, Report, Shortfall, Standings},
+    limit::{Class, MAX_COUNT, Moment, Rule, Standing},
+    store::Charge,
 };
+
+/// The most charges that one request remembers apart, however long it streams.
+const MAX_CHARGES: usize = 128;
 
 /// How a request ended, as far as is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +70,7 @@ struct Account {
 
 /// What is needed to take a reservation back.
 pub(super) struct Reservation {
-    reserved_before: u64,
+    reserved: u64,
     charged: u64,
 }
 
@@ -121,8 +125,9 @@ impl OpenTab {
             self.0.set.rules.iter().zip(&books.accounts).zip(standings)
         {
             if rule.class != Class::Concurrency {
-                standing.used =
+                let used =
                     standing.used.saturating_sub(books.bill.cost) + books.bill.due(rule, account);
+                *standing = rule.restated(*standing, used);
             }
         }
     }
@@ -133,6 +138,9 @@ impl Drop for OpenTab {
         let mut books = self.0.books.lock();
         books.is_closed = true;
         self.0.settle(&mut books);
+        if let Some(reserved) = books.bill.reserved {
+            books.bill.reserved = Some(reserved.min(self.0.held(&mut books.accounts)));
+        }
     }
 }
 
@@ -140,39 +148,57 @@ impl Tab {
     /// Makes sure that `units` more than are reserved or used so far are paid for.
     pub(super) fn reserve(&self, units: u64) -> Result<Reservation, Refusal> {
         let Books { bill, accounts, .. } = &mut *self.books.lock();
-        let reserved_before = bill.reserved.unwrap_or(0);
-        let reserved = reserved_before.max(bill.added.unwrap_or(0)).saturating_add(units);
-
-        let held = self.metered_accounts(accounts).map(|account| account.held).max().unwrap_or(0);
-        let charged = reserved.saturating_sub(held);
+        let before = bill.reserved.unwrap_or(0);
+        let total = before.max(bill.added.unwrap_or(0)).saturating_add(units);
+        let charged = total.saturating_sub(self.held(accounts));
         if charged > 0 {
-            let (now, mut report) = (self.set.context.now(self.billing_day), Report::default());
-            let subject = Direct { digest: self.key, account: None };
-            let stamp = self.set.charge_some(
-                &self.set.metered,
-                (self.key, now, charged),
-                &subject,
-                false,
-                &mut report,
-            )?;
-            for (limit, account) in self.metered_accounts(accounts).enumerate() {
-                if report.spared.iter().any(|shortfall| shortfall.limit == limit) {
-                    account.is_spared = true;
-                } else {
-                    account.hold(now.not_before(stamp), charged);
-                }
+            self.charge(accounts, charged, total)?;
+        }
+        bill.reserved = Some(total);
+        Ok(Reservation { reserved: total - before, charged })
+    }
+
+    /// Charges the metered limits `units` more, which brings the request to `total`.
+    fn charge(&self, accounts: &mut [Account], units: u64, total: u64) -> Result<(), Refusal> {
+        let (set, rules) = (&self.set, &self.set.metered);
+        let (now, mut report) = (set.context.now(self.billing_day), Report::default());
+        let subject = Direct { digest: self.key, account: None };
+        let decision = set
+            .store()
+            .charge(&Charge { key: self.key, rules, now, cost: units }, Some(&mut report));
+        let stamp = decision.map_err(|mut denial| {
+            // The store saw only a part, and waiting is no use if the whole is too large.
+            let is_too_small = |(rule, standing): (&Arc<Rule>, &Standing)| {
+                !rule.is_shadow && rule.class != Class::Credits && standing.capacity < total
+            };
+            if let Some(limit) = rules.iter().zip(&denial.standings).position(is_too_small) {
+                denial.shortfall = Shortfall { limit, obstacle: Obstacle::Lasting };
+            }
+            set.refuse(rules, denial, now, &subject)
+        })?;
+
+        set.note_spared(rules, &report, now, &subject);
+        for (limit, account) in self.metered_accounts(accounts).enumerate() {
+            if report.spared.iter().any(|shortfall| shortfall.limit == limit) {
+                account.is_spared = true;
+            } else {
+                account.hold(now.not_before(stamp), units);
             }
         }
-        bill.reserved = Some(reserved);
-        Ok(Reservation { reserved_before, charged })
+        Ok(())
+    }
+
+    /// What the metered limits hold.
+    fn held(&self, accounts: &mut [Account]) -> u64 {
+        self.metered_accounts(accounts).map(|account| account.held).max().unwrap_or(0)
     }
 
     /// For when another Layer's limit refuses the same reservation.
-    pub(super) fn cancel(&self, reservation: Reservation) {
-        let mut books = self.books.lock();
-        books.bill.reserved = Some(reservation.reserved_before);
-        self.correct(&mut books.accounts, |rule, account| {
-            account.held.saturating_sub(if rule.is_metered { reservation.charged } else { 0 })
+    pub(super) fn cancel(&self, Reservation { reserved, charged }: Reservation) {
+        let Books { bill, accounts, .. } = &mut *self.books.lock();
+        bill.reserved = bill.reserved.map(|total| total.saturating_sub(reserved));
+        self.correct(accounts, |rule, account| {
+            account.held.saturating_sub(if rule.is_metered { charged } else { 0 })
         });
     }
 
@@ -182,11 +208,12 @@ impl Tab {
     }
 
     pub(super) fn add(&self, units: u64) {
-        let mut books = self.books.lock();
-        books.bill.added = Some(books.bill.added.unwrap_or(0).saturating_add(units));
-        // The work has gone on after the caller left, and is not free for that.
-        if books.is_closed {
-            self.settle(&mut books);
+        let Books { bill, accounts, is_closed } = &mut *self.books.lock();
+        bill.added = Some(bill.added.unwrap_or(0).saturating_add(units));
+        // The work has gone on after the caller left, and is not free for that. Anything that has
+        // been reserved since then stays held until the last meter is dropped.
+        if *is_closed {
+            self.correct(accounts, |rule, account| bill.due(rule, account).max(account.held));
         }
     }
 
@@ -263,6 +290,11 @@ impl Bill {
 
 impl Account {
     fn hold(&mut self, stamp: Moment, units: u64) {
+        if self.charges.len() == MAX_CHARGES {
+            // Under the earliest stamp, a refund of these can come up short but never be too much.
+            let older: u64 = self.charges.drain(1..MAX_CHARGES / 2).map(|(_, units)| units).sum();
+            self.charges[0].1 += older;
+        }
         self.held += units;
         self.charges.push((stamp, units));
     }

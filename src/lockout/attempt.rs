@@ -13,7 +13,6 @@ use super::{
 };
 use crate::{
     ClientAddr, Refusal, RequestHead, ResponseBody,
-    limit::Access,
     reply::{BodyGuard, GrpcCode, is_grpc},
     time::Tick,
 };
@@ -64,15 +63,10 @@ impl Attempt {
         self.held = Some(Arc::new(held));
     }
 
-    /// Looks again after a wait, since the address may have been locked meanwhile.
-    pub(super) fn readmit(&mut self) -> Result<(), Barred> {
-        let locks = &self.lockout.locks;
-        let now = locks.now();
-        self.admitted = now.tick;
-        match locks.access(locks.digest(self.address), now) {
-            Access::Open { .. } => Ok(()),
-            Access::Locked { wait } => Err(Barred { wait }),
-        }
+    /// For a request that has waited, and is let in only now.
+    pub(super) fn admit(&mut self, pass: Pass) {
+        self.admitted = self.lockout.locks.now().tick;
+        self.hold(pass);
     }
 
     pub(super) fn refuse(&self, barred: Barred, request: RequestHead<'_>) -> Refusal {

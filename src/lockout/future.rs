@@ -13,9 +13,9 @@ use tower_service::Service;
 
 use super::{
     attempt::Attempt,
-    gate::{Barred, Pass, Place},
+    gate::{Barred, Entry, Pass, Place, Turn},
 };
-use crate::{Refusal, RequestHead, ResponseBody};
+use crate::{Refusal, RequestHead, ResponseBody, readiness};
 
 pin_project! {
     /// The future of [`LockoutService`](super::LockoutService).
@@ -38,14 +38,17 @@ pin_project! {
     }
 }
 
-type Turn = Pin<Box<dyn Future<Output = Result<Pass, Barred>> + Send + Sync>>;
+enum Wait {
+    ForGate(Pin<Box<dyn Future<Output = Result<Turn, Barred>> + Send + Sync>>),
+    ForService(Option<Turn>),
+}
 
 /// A request that waits for the gate, and only then for the inner service.
 struct Parked<S, B> {
     inner: S,
     request: Request<B>,
     attempt: Attempt,
-    turn: Option<Turn>,
+    wait: Wait,
 }
 
 impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
@@ -63,7 +66,8 @@ impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
     }
 
     pub(super) fn queued(inner: S, request: Request<B>, attempt: Attempt, place: Place) -> Self {
-        let parked = Parked { inner, request, attempt, turn: Some(Box::pin(place.wait())) };
+        let parked =
+            Parked { inner, request, attempt, wait: Wait::ForGate(Box::pin(place.wait())) };
         Self { stage: Stage::Queued { parked: Some(Box::new(parked)) } }
     }
 
@@ -74,22 +78,35 @@ impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
     }
 }
 
-impl<S: Service<Request<B>>, B> Parked<S, B> {
+impl<S: Service<Request<B>> + Clone, B> Parked<S, B> {
     /// Ready once the request can go in, or is barred.
-    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Result<(), Barred>, S::Error>> {
-        if let Some(turn) = &mut self.turn {
-            match ready!(turn.as_mut().poll(cx)) {
-                Ok(pass) => self.attempt.hold(pass),
-                Err(barred) => return Poll::Ready(Ok(Err(barred))),
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Result<Pass, Barred>, S::Error>> {
+        loop {
+            match &mut self.wait {
+                Wait::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
+                    Ok(turn) => self.wait = Wait::ForService(Some(turn)),
+                    Err(barred) => return Poll::Ready(Ok(Err(barred))),
+                },
+                Wait::ForService(turn) => {
+                    ready!(self.inner.poll_ready(cx))?;
+                    match turn.take().expect("polled after completion").take() {
+                        Entry::Now(outcome) => return Poll::Ready(Ok(outcome)),
+                        Entry::Queued(place) => {
+                            readiness::release(&mut self.inner);
+                            self.wait = Wait::ForGate(Box::pin(place.wait()));
+                        }
+                    }
+                }
             }
-            self.turn = None;
         }
-        self.inner.poll_ready(cx).map_ok(|()| self.attempt.readmit())
     }
 
-    fn leave(mut self, outcome: Result<(), Barred>) -> LockoutFuture<S, B> {
+    fn leave(mut self, outcome: Result<Pass, Barred>) -> LockoutFuture<S, B> {
         match outcome {
-            Ok(()) => LockoutFuture::forwarded(&mut self.inner, self.request, Some(self.attempt)),
+            Ok(pass) => {
+                self.attempt.admit(pass);
+                LockoutFuture::forwarded(&mut self.inner, self.request, Some(self.attempt))
+            }
             Err(barred) => {
                 let refusal = self.attempt.refuse(barred, RequestHead::of(&self.request));
                 LockoutFuture::refused(refusal, &self.request)
@@ -100,7 +117,7 @@ impl<S: Service<Request<B>>, B> Parked<S, B> {
 
 impl<S, ReqBody, ResBody> Future for LockoutFuture<S, ReqBody>
 where
-    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static>,
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static> + Clone,
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 

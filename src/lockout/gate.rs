@@ -50,6 +50,7 @@ struct Slot {
     credential: Option<KeyDigest>,
     /// The slot outlasts all of these: a quick answer on a public route says nothing of the rest.
     holders: usize,
+    opened_at: Tick,
     expires_at: Tick,
 }
 
@@ -79,8 +80,16 @@ pub(super) enum Entry {
 pub(super) struct Place {
     gate: Arc<Gate>,
     address: KeyDigest,
+    credential: Option<KeyDigest>,
     deadline: Tick,
     turn: oneshot::Receiver<Result<Pass, Barred>>,
+}
+
+/// A queued request's pass, until the inner service is ready for it.
+pub(super) struct Turn {
+    pass: Pass,
+    credential: Option<KeyDigest>,
+    deadline: Tick,
 }
 
 /// An address's lane, locked and brought up to date.
@@ -103,6 +112,15 @@ impl Gate {
         address: KeyDigest,
         credential: Option<KeyDigest>,
     ) -> Entry {
+        self.enter_by(self.locks.now().tick.plus(MAX_QUEUE_TIME), address, credential)
+    }
+
+    fn enter_by(
+        self: &Arc<Self>,
+        deadline: Tick,
+        address: KeyDigest,
+        credential: Option<KeyDigest>,
+    ) -> Entry {
         self.with_lane(address, None, |open| {
             if let Some(answer) = open.try_enter(credential) {
                 return Entry::Now(answer);
@@ -116,8 +134,7 @@ impl Gate {
             }
             let (sender, turn) = oneshot::channel();
             queue.push_back(Waiter { credential, turn: sender });
-            let deadline = open.now.plus(MAX_QUEUE_TIME);
-            Entry::Queued(Place { gate: Arc::clone(self), address, deadline, turn })
+            Entry::Queued(Place { gate: Arc::clone(self), address, credential, deadline, turn })
         })
     }
 
@@ -162,9 +179,13 @@ impl OpenLane<'_> {
             Access::Open { failures_left } => failures_left,
             Access::Locked { wait } => return Some(Err(Barred { wait })),
         };
-        let slots = &mut self.lane.slots;
-        let shared =
-            credential.and_then(|_| slots.iter().position(|slot| slot.credential == credential));
+        let Lane { slots, queue } = self.lane;
+        // Joining renews a slot, so an old one takes no more while others wait for it to end.
+        let can_join = |slot: &Slot| {
+            slot.credential == credential
+                && (queue.is_empty() || self.now.since(slot.opened_at) < SLOT_LIFETIME)
+        };
+        let shared = credential.and_then(|_| slots.iter().position(can_join));
         if shared.is_none() {
             if slots.len() as u64 >= failures_left {
                 return None;
@@ -174,6 +195,7 @@ impl OpenLane<'_> {
                 id: *self.slots_issued,
                 credential,
                 holders: 0,
+                opened_at: self.now,
                 expires_at: self.now,
             });
         }
@@ -207,7 +229,7 @@ impl OpenLane<'_> {
 }
 
 impl Place {
-    pub(super) async fn wait(mut self) -> Result<Pass, Barred> {
+    pub(super) async fn wait(mut self) -> Result<Turn, Barred> {
         let (gate, address) = (&self.gate, self.address);
         loop {
             // Nothing happens when a slot expires unless someone looks, so waiters do.
@@ -216,10 +238,35 @@ impl Place {
             });
             let wake_at = next_expiry.map_or(self.deadline, |expiry| expiry.min(self.deadline));
             match gate.locks.clock().timeout_at(wake_at, &mut self.turn).await {
-                Some(answer) => return answer.unwrap_or(Err(CROWDED)),
+                Some(answer) => {
+                    let (credential, deadline) = (self.credential, self.deadline);
+                    return answer.unwrap_or(Err(CROWDED)).map(|pass| Turn {
+                        pass,
+                        credential,
+                        deadline,
+                    });
+                }
                 None if gate.locks.now().tick >= self.deadline => return Err(CROWDED),
                 None => {}
             }
+        }
+    }
+}
+
+impl Turn {
+    /// To be called when the request is about to go in. If it has waited so long for the inner
+    /// service that its slot has gone to another, it must enter again.
+    pub(super) fn take(self) -> Entry {
+        let Pass { gate, address, slot } = &self.pass;
+        let is_renewed = gate.with_lane(*address, None, |open| {
+            let slot = open.lane.slots.iter_mut().find(|it| it.id == *slot);
+            let slot = slot.filter(|_| matches!(open.access, Access::Open { .. }));
+            slot.map(|slot| slot.expires_at = open.now.plus(SLOT_LIFETIME)).is_some()
+        });
+        if is_renewed {
+            Entry::Now(Ok(self.pass))
+        } else {
+            gate.enter_by(self.deadline, *address, self.credential)
         }
     }
 }

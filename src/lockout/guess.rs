@@ -83,7 +83,10 @@ impl Guess {
         let Self::Known(credential) = self else {
             return None;
         };
-        let route = matched_path(request).unwrap_or(request.uri().path());
+        // A wildcard can cover public and protected paths alike.
+        let route = matched_path(request)
+            .filter(|template| !template.contains("{*"))
+            .unwrap_or(request.uri().path());
         let endpoint = digester
             .fields()
             .add(b'm', method_name(request.method().as_str()).as_bytes())

@@ -8,7 +8,7 @@ use super::receipt::{Errand, Receipt, Settlement};
 use crate::{
     Allowance, Cause, ClientAddr, KeyDigest, KeyValue, Limiter, Meter, Refusal, RequestHead,
     RequestId,
-    decision::Standings,
+    decision::{Report, Standings},
     key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
     limit::Moment,
     limiter::{Admission, Outcome, RuleSet},
@@ -88,35 +88,30 @@ impl RateLimit {
                 ..now
             };
 
-            let mut standings = Standings::new();
+            let mut report = Report::default();
             let reports =
                 self.options.exposes_allowance || set.voice().headers.are_sent_on_admission();
-            let admission = set.admit(
-                key,
-                now,
-                cost,
-                &self.caller(head, Some(key)),
-                reports.then_some(&mut standings),
-            )?;
+            let admission =
+                set.admit(key, now, cost, &self.caller(head, Some(key)), &mut report, reports)?;
             let stamp = admission.stamp;
-            let errand = self.errand(set, admission, standings, now, request.extensions_mut());
+            let errand =
+                self.errand(set, admission, &mut report.standings, now, request.extensions_mut());
             let refundable = if self.options.keeps_charge { 0 } else { cost };
             Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable, errand }))
         })
     }
 
     /// Gives the handler what it has asked for, and says what to do with its response.
-    #[inline]
+    #[inline(always)]
     fn errand(
         &self,
         set: &Arc<RuleSet>,
         admission: Admission,
-        mut standings: Standings,
+        standings: &mut Standings,
         now: Moment,
         extensions: &mut Extensions,
     ) -> Option<Box<Errand>> {
-        let snapshot =
-            Snapshot { rules: &set.rules, standings: &standings, unix: now.unix, shortfall: None };
+        let snapshot = Snapshot { rules: &set.rules, standings, unix: now.unix, shortfall: None };
         if self.options.exposes_allowance
             && let Some(allowance) = Allowance::tightest(snapshot)
             && extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer))
@@ -131,9 +126,7 @@ impl RateLimit {
         if tab.is_metered() {
             tab.connect(extensions.get_or_insert_default::<Meter>());
         }
-        if headers.is_none() {
-            standings.clear();
-        }
+        let standings = headers.map(|_| std::mem::take(standings)).unwrap_or_default();
         let if_refused =
             if self.options.keeps_charge { Outcome::Unknown } else { Outcome::Refused };
         Some(Box::new(Errand::Settle(Settlement { tab, if_refused, standings, unix: now.unix })))

@@ -50,13 +50,15 @@ impl Receipt {
         mut response: Response<B>,
     ) -> Response<ResponseBody<B>> {
         let by_layer = response.extensions().get().map(Refusal::is_from_layer);
-        match (self.errand.take().map(|errand| *errand), by_layer) {
-            (Some(Errand::Settle(settlement)), _) => {
-                return settlement.on_response(response, by_layer);
-            }
-            (_, Some(by_layer)) => self.on_inner_refusal(by_layer, response.headers_mut()),
-            (Some(Errand::Headers(headers)), None) => headers.write(response.headers_mut()),
-            (None, None) => {}
+        if let Some(errand) = self.errand.take_if(|errand| matches!(**errand, Errand::Settle(_)))
+            && let Errand::Settle(settlement) = *errand
+        {
+            return settlement.on_response(response, by_layer);
+        }
+        match (by_layer, self.errand.as_deref()) {
+            (Some(by_layer), _) => self.on_inner_refusal(by_layer, response.headers_mut()),
+            (None, Some(Errand::Headers(headers))) => headers.write(response.headers_mut()),
+            (None, _) => {}
         }
         response.map(ResponseBody::inner)
     }

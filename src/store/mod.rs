@@ -129,16 +129,15 @@ impl Store {
         self.0.memory.reset(key, rules, now);
     }
 
-    /// Adds `amount` to the balance under `rule`, unless the key has had a top-up with `id`.
+    /// Adds `amount` to the balance under `rule`, unless the key has had the top-up whose scope is `receipt`.
     pub(crate) fn top_up(
         &self,
         key: KeyDigest,
         rule: &Arc<Rule>,
-        id: &str,
+        receipt: KeyDigest,
         amount: u64,
         now: Moment,
     ) -> Result<TopUp, TopUpError> {
-        let receipt = rule.scope.with(self.digester().fields().add(b'i', id.as_bytes()).finish());
         self.0.memory.top_up(key, rule, receipt, amount, now)
     }
 

@@ -35,6 +35,16 @@ impl Placement {
 }
 
 impl Namespace {
+    /// An id holds for the whole Layer, so that a retry after a change of plan adds nothing either.
+    pub(crate) fn top_up_scope(&self, id: &str) -> KeyDigest {
+        self.store
+            .digester()
+            .fields()
+            .add(b'L', self.id.as_bytes())
+            .add(b'i', id.as_bytes())
+            .finish()
+    }
+
     /// What sets the state of this Layer's `limit` apart from all other state.
     pub(crate) fn scope(&self, limit: &str) -> KeyDigest {
         // No key has fields with these tags, so a caller cannot send one that cancels a scope.

@@ -63,6 +63,7 @@ fn top_up_pays_an_overdraft_first() {
     top_up(&limiter, "first", 10);
     at_once(limiter.check("a")).unwrap().meter().add(25);
     assert!(at_once(limiter.check_n("a", 0)).is_err());
+    assert_eq!(at_once(limiter.usage("a")).unwrap()[0].overdraft(), 15);
     assert_eq!(
         [top_up(&limiter, "second", 10), top_up(&limiter, "third", 10)],
         [(true, -5), (true, 5)]
@@ -94,6 +95,7 @@ fn bad_top_up_is_an_error_and_does_not_use_up_its_id() {
     let clock = ManualClock::new();
     let credits = limiter(&clock, Credits::new());
     assert_eq!(at_once(credits.top_up("a", "", 1)), Err(TopUpError::EmptyId));
+    assert_eq!(at_once(credits.top_up("", "first", 1)), Err(TopUpError::EmptyKey));
     for amount in [1_000_000_000_000_000, u64::MAX] {
         assert_eq!(at_once(credits.top_up("a", "first", amount)), Err(TopUpError::TooLarge));
     }
@@ -129,8 +131,8 @@ fn top_up_finds_the_balance_by_plan_or_route() {
             .route("/mail", Credits::new().name("mail")),
     ));
     assert_eq!(at_once(two.top_up("a", "first", 3)), Err(TopUpError::SeveralCredits));
-    assert_eq!(
-        [top_up(&two.route("/sms"), "first", 3), top_up(&two.route("/mail"), "first", 4)],
-        [(true, 3), (true, 4)]
-    );
+    assert_eq!(top_up(&two.route("/sms"), "first", 3), (true, 3));
+    // An id is used up for the key, whichever balance a retry is aimed at.
+    assert_eq!(top_up(&two.route("/mail"), "first", 4), (false, 0));
+    assert_eq!(top_up(&two.route("/mail"), "second", 4), (true, 4));
 }

@@ -157,7 +157,6 @@ async fn smaller_store_and_layers_that_are_gone_lose_nothing() {
 async fn empty_file_is_a_new_one() {
     let folder = tempdir().unwrap();
     fs::write(file_in(&folder), "").unwrap();
-    fs::write(folder.path().join("usage.db.draft"), "half of a file, left by a crash").unwrap();
     write_usage(&file_in(&folder)).await;
     assert_has_the_usage(&file_in(&folder)).await;
 }
@@ -254,4 +253,15 @@ async fn damaged_file_is_refused_untouched_or_still_has_everything() {
         }
     }
     assert!(refused > 10);
+}
+
+#[cfg(unix)]
+#[test]
+fn path_that_is_no_regular_file_is_not_replaced() {
+    let folder = tempdir().unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(file_in(&folder)).status().unwrap().success());
+    assert!(
+        FileStore::open(file_in(&folder)).unwrap_err().to_string().contains("not a regular file")
+    );
+    assert!(!file_in(&folder).is_file());
 }

@@ -257,3 +257,55 @@ async fn lock_that_is_set_while_a_request_queues_refuses_it() {
         (200, Some(3_600))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn guesses_do_not_pile_up_behind_a_busy_inner_service() {
+    let (clock, auth) = (ManualClock::new(), Api::default());
+    let busy = ServiceBuilder::new().concurrency_limit(100).service(slow(&auth, AUTH_TIME));
+    let api = lockout(&clock, 10).build().unwrap().layer(busy.clone());
+    let guesses: Vec<_> = keys("wrong", 200).map(|request| spawn(&api, request)).collect();
+    settle().await;
+
+    // Others take all of the inner service, and the ten that were in hang up.
+    guesses[..10].iter().for_each(|guess| guess.abort());
+    let mut hogs: Vec<_> = (0..100).map(|_| busy.clone()).collect();
+    futures_util::future::join_all(hogs.iter_mut().map(tower::ServiceExt::<Req>::ready)).await;
+    for _ in 0..8 {
+        clock.advance(SECOND);
+        settle().await;
+    }
+    drop(hogs);
+    futures_util::future::join_all(guesses).await;
+    assert_eq!(auth.calls(), 10 + 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn busy_unproven_credential_does_not_keep_others_out() {
+    let clock = ManualClock::new();
+    let (api, _) = guarded(lockout(&clock, 1), HOUR);
+    let busy = || spawn(&api, keyed("busy"));
+    busy();
+    let other = spawn(&api, keyed("other").to("GET /public"));
+    for _ in 0..5 {
+        settle().await;
+        clock.advance(Duration::from_millis(400));
+        busy();
+    }
+    settle().await;
+    assert!(other.is_finished());
+    assert_eq!(other.await.unwrap().status, 200);
+}
+
+#[cfg(feature = "axum")]
+#[tokio::test(start_paused = true)]
+async fn junk_is_not_proven_by_a_public_path_under_a_wildcard_route() {
+    let auth = Api::default();
+    let inner = ServiceBuilder::new()
+        .map_request(|request: http::Request<_>| request.map(|_| Default::default()));
+    let gateway =
+        axum::Router::new().route_service("/{*path}", inner.service(slow(&auth, AUTH_TIME)));
+    let api = gateway.layer(ten_failures().build().unwrap());
+    all(&api, keys("wrong", 100).map(|request| request.to("GET /public"))).await;
+    all(&api, keys("wrong", 100).map(|request| request.to("GET /secret"))).await;
+    assert_eq!(auth.calls(), 100 + 10);
+}

@@ -1,7 +1,7 @@
 //! Which requests share an allowance.
 
 use tower::Layer;
-use tower_quota::{ClientIp, Key, ManualClock, MemoryStore, SlidingWindow, TokenBucket};
+use tower_quota::{ClientIp, Key, KeyValue, ManualClock, MemoryStore, SlidingWindow, TokenBucket};
 
 use crate::support::*;
 
@@ -255,4 +255,19 @@ fn exempt_requests_are_not_counted_and_get_no_headers() {
     let forged = request().header("x-forwarded-for", "198.51.100.7");
     assert_eq!(api.statuses([request(), forged, request().peer("2001:db8::2")]), [200, 429, 429]);
     assert_eq!(api.statuses(exempt()), [200; 4]);
+}
+
+#[test]
+fn no_two_keys_of_a_chain_of_fallbacks_share_an_allowance() {
+    let [a, b, c] = ["a", "b", "c"].map(|name| {
+        move || Key::from_fn(move |request| request.headers().get(name).map(Into::into))
+    });
+    for key in [a().or(b()).or(c()), a().or(b().or(c())), a().or(b()).loggable().or(c())] {
+        let layer = once_for(key).build().unwrap();
+        let requests = ["a", "b", "c"].map(|name| request().header(name, "42"));
+        assert_eq!(layer.layer(Api::default()).statuses(requests), [200; 3]);
+        assert!(
+            at_once(layer.limiter().check(KeyValue::fallback(KeyValue::fallback(42)))).is_err()
+        );
+    }
 }

@@ -226,3 +226,19 @@ fn top_up_without_room_fails_whole() {
     );
     assert_eq!(at_once(limiter.check("c")).unwrap_err().cause(), Cause::InsufficientCredits);
 }
+
+#[test]
+fn bytes_are_bounded_when_the_newest_keys_are_the_largest() {
+    let (clock, max_bytes) = (ManualClock::new(), 256 << 10);
+    let store = Store::from(MemoryStore::new().max_bytes(max_bytes));
+    let build = |limit: Limit| {
+        Limiter::builder().limit(limit).clock(&clock).store(store.clone()).build().unwrap()
+    };
+    use_each(&build(UsageCap::monthly(5).into()), "pinned", 3_000, 1);
+    let windows = build(SlidingWindow::new(10_000, HOUR).into());
+    for _ in 0..300 {
+        use_each(&windows, "busy", 50, 1);
+        clock.advance(SECOND);
+        assert!(store.stats().bytes <= max_bytes);
+    }
+}

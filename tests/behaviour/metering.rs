@@ -243,7 +243,7 @@ fn one_meter_serves_every_layer_and_reserves_in_all_or_none() {
 
     let request = InFlight::start(&(&outer, &inner), keyed("a")).unwrap();
     request.reserve(60).unwrap();
-    assert_eq!(request.reserve(60).unwrap_err().cause(), Cause::RateLimit);
+    assert_eq!(request.reserve(60).unwrap_err().cause(), Cause::CostExceedsLimit);
     assert_eq!(both(), [60, 1, 60]);
     request.meter.add(25);
     request.finish(200);
@@ -257,4 +257,55 @@ fn meter_without_a_metered_limit_does_nothing() {
     request.reserve(1_000).unwrap();
     request.meter.add(1_000);
     assert_eq!(request.finish(200).remaining(), Some(8));
+}
+
+#[test]
+fn reservation_that_can_never_fit_promises_no_wait() {
+    for layer in each_kind() {
+        let request = start(&layer);
+        assert_eq!(request.reserve(1_001).unwrap_err().retry_after(), None);
+        request.reserve(600).unwrap();
+        assert_eq!(request.reserve(401).unwrap_err().retry_after(), None);
+    }
+}
+
+#[test]
+fn reservation_ends_with_the_request_and_a_later_one_starts_from_what_was_used() {
+    for layer in each_kind() {
+        let request = start(&layer);
+        let meter = request.meter.clone();
+        request.reserve(900).unwrap();
+        meter.add(2);
+        drop(request);
+        at_once(meter.reserve(10)).unwrap();
+        meter.add(1);
+        assert_eq!(spent(&layer), 12);
+    }
+}
+
+#[test]
+fn many_small_reservations_are_all_given_back() {
+    for layer in each_kind() {
+        let request = start(&layer);
+        (0..1_000).for_each(|_| request.reserve(1).unwrap());
+        request.meter.add(3);
+        drop(request);
+        assert_eq!(spent(&layer), 3);
+    }
+}
+
+#[test]
+fn reset_header_allows_for_an_overdraft() {
+    let clock = ManualClock::new();
+    let cases: [(Limit, u64); 2] = [
+        (TokenBucket::new(1, SECOND).burst(100).metered().into(), 401),
+        (SlidingWindow::new(100, MINUTE).metered().into(), 60),
+    ];
+    for (limit, wait) in cases {
+        let layer = limits(&clock, limit).build().unwrap();
+        let request = start(&layer);
+        request.meter.add(500);
+        assert_eq!(request.finish(200).trio(), Some((100, 0, wait)));
+        assert_eq!(layer.layer(Api::default()).ask(keyed("a")).retry_after(), Some(wait));
+    }
 }

@@ -173,6 +173,7 @@ fn bad_policies() {
             "two plans are called \"pro\"",
         ),
         (Policy::new(plan().route("search", window())), "invalid route: \"search\""),
+        (Policy::new(plan().route("GTE /search", window())), "not a standard method"),
         (Policy::new(plan().route("GET /search?q", window())), "no query"),
         (
             Policy::new(plan().route("/a/{x}", window()).route("/a/{y}", window())),

@@ -122,3 +122,14 @@ fn date_past_the_calendars_end_mints_nothing() {
     clock.advance(9_000 * 365 * DAY);
     assert_eq!(passes(&limiter(&clock, UsageCap::monthly(2)), "a", 5), 2);
 }
+
+#[test]
+fn refund_survives_a_step_back_within_the_period() {
+    let clock = ManualClock::new();
+    let layer = limits(&clock, UsageCap::monthly(9)).build().unwrap();
+    clock.advance(HOUR);
+    assert_eq!(passes(&layer.limiter(), "a", 1), 1);
+    clock.rewind(5 * SECOND);
+    InFlight::start(&layer, keyed("a")).unwrap().finish(500);
+    assert_eq!(used(&layer.limiter(), "a"), [1]);
+}

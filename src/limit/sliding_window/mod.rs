@@ -124,6 +124,11 @@ impl Arithmetic for Window {
     type Usage = Hits;
 
     #[inline]
+    fn latest(&self, usage: &Hits) -> Tick {
+        usage.latest()
+    }
+
+    #[inline]
     fn capacity(&self, _: &Hits) -> u64 {
         self.limit
     }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     error::Error,
-    fs::{self, File, TryLockError},
+    fs::{File, TryLockError},
     io::Read,
     path::{Path, PathBuf},
 };
@@ -97,6 +97,9 @@ impl UsageFile {
 
 fn lock(path: &Path) -> Result<File, Failure> {
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err("it is not a regular file".into());
+    }
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
@@ -108,14 +111,14 @@ fn lock(path: &Path) -> Result<File, Failure> {
 
 /// Makes the file beside `path` and then moves it there, so that a crash never leaves half of one.
 fn create(path: &Path) -> Result<File, Failure> {
-    let draft = path.with_added_extension("draft");
-    let file = lock(&draft)?;
     // Another process may have made it between our opening the empty file and locking it.
     if path.metadata()?.len() > 0 {
-        fs::remove_file(draft)?;
         return lock(path);
     }
-    file.set_len(0)?;
+    let folder = path.parent().unwrap_or(path);
+    let (file, draft) =
+        tempfile::Builder::new().prefix(".usage-draft-").tempfile_in(folder)?.into_parts();
+    file.lock()?;
     file.set_permissions(path.metadata()?.permissions())?;
     let database = database_in(&file)?;
     let transaction = begin(&database)?;
@@ -126,9 +129,9 @@ fn create(path: &Path) -> Result<File, Failure> {
     transaction.commit()?;
     database.close()?;
 
-    fs::rename(draft, path)?;
+    draft.persist(path)?;
     #[cfg(unix)]
-    File::open(path.parent().unwrap_or(path))?.sync_all()?;
+    File::open(folder)?.sync_all()?;
     Ok(file)
 }
 

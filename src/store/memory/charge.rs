@@ -1,6 +1,9 @@
 //! Charging all of a key's limits, or none, under one lock.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    slice,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use smallvec::SmallVec;
 
@@ -9,6 +12,7 @@ use crate::{
     KeyDigest,
     decision::{Decision, Denial, Obstacle, Report, Shortfall, Standings},
     limit::{Class, Fit, Moment, Rule},
+    time::Tick,
 };
 
 /// One call's arguments.
@@ -26,30 +30,69 @@ impl Memory {
     pub(in crate::store) fn charge(
         &self,
         charge: &Charge<'_>,
-        report: Option<&mut Report>,
+        mut report: Option<&mut Report>,
     ) -> Decision {
         self.sweep_if_due(charge.now);
-        // Told the number of limits, the compiler unrolls the loops over them.
-        match charge.rules.len() {
-            1 => self.charge_fixed::<1>(charge, report),
-            2 => self.charge_fixed::<2>(charge, report),
-            _ => self.charge_any(charge, report),
+        // The commonest call has a way of its own. For the next, told the number of limits, the
+        // compiler unrolls the loops over them.
+        match charge.rules {
+            [rule] if rule.class == Class::Rate => {
+                let Charge { key, now, cost, .. } = *charge;
+                match self.charge_lone_rate(key, rule, now.tick, cost, report.as_deref_mut()) {
+                    Some(stamp) => Ok(stamp),
+                    None => self.charge_fixed::<1>(*charge, report),
+                }
+            }
+            [_] => self.charge_fixed::<1>(*charge, report),
+            [_, _] => self.charge_fixed::<2>(*charge, report),
+            _ => self.charge_any(*charge, report),
         }
+    }
+
+    /// Only admits a key that is known and has room. Everything else is left to the full way.
+    #[inline(never)]
+    fn charge_lone_rate(
+        &self,
+        key: KeyDigest,
+        rule: &Arc<Rule>,
+        now: Tick,
+        cost: u64,
+        report: Option<&mut Report>,
+    ) -> Option<Tick> {
+        let mut table = self.lock(key);
+        let row = table.find(key.within(rule.scope))?;
+        let mut stamp = None;
+        let grew = table.update(row, rule, &self.budget, |state| {
+            stamp = rule.take(state, Moment::at(now), cost)
+        });
+        if let (Some(report), Some(stamp)) = (report, stamp) {
+            table.report(
+                slice::from_ref(rule),
+                &[Some(row)],
+                Moment::at(stamp),
+                &mut report.standings,
+            );
+        }
+        if grew {
+            // Without the date no cap looks expired, which is safe.
+            table.keep_within(&self.budget, Moment::at(now));
+        }
+        stamp
     }
 
     #[inline(never)]
     fn charge_fixed<const N: usize>(
         &self,
-        charge: &Charge<'_>,
+        charge: Charge<'_>,
         report: Option<&mut Report>,
     ) -> Decision {
-        self.charge_rows(charge, &charge.rules[..N], &mut [None; N], report)
+        self.charge_rows(&charge, &charge.rules[..N], &mut [None; N], report)
     }
 
     #[inline(never)]
-    fn charge_any(&self, charge: &Charge<'_>, report: Option<&mut Report>) -> Decision {
+    fn charge_any(&self, charge: Charge<'_>, report: Option<&mut Report>) -> Decision {
         let mut rows = SmallVec::<[_; 8]>::from_elem(None, charge.rules.len());
-        self.charge_rows(charge, charge.rules, &mut rows, report)
+        self.charge_rows(&charge, charge.rules, &mut rows, report)
     }
 
     /// `rows` is room to note where each limit's state is.
@@ -69,7 +112,7 @@ impl Memory {
         for (rule, row) in rules.iter().zip(&mut *rows) {
             *row = table.find(key.within(rule.scope));
             match table.state(*row) {
-                Some(state) => now = now.not_before(state.latest()),
+                Some(state) => now = rule.present(state, now),
                 None => is_routine = false,
             }
         }

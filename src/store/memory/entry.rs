@@ -91,7 +91,7 @@ impl Content {
         }
         match self {
             Self::Usage { rule, state } if !self.is_pinned() => {
-                let now = now.not_before(state.latest());
+                let now = rule.present(state, now);
                 match rule.check(state, now, 1) {
                     Fit::Now => Worth::Used(rule.used(state, now)),
                     Fit::After(_) | Fit::Never => Worth::Blocked { until: expires_at },

@@ -91,7 +91,7 @@ impl Memory {
                 table.insert(id, Content::usage(rule), &self.budget)
             });
             grew |= table.update(row, rule, &self.budget, |state| {
-                rule.settle(state, now.not_before(state.latest()), stamp, delta);
+                rule.settle(state, rule.present(state, now), stamp, delta);
             });
         }
         if grew {
@@ -103,7 +103,7 @@ impl Memory {
         let table = self.lock(key);
         let standing = |rule: &Arc<Rule>| {
             let row = table.find(key.within(rule.scope));
-            table.read(row, rule, |state| rule.standing(state, now.not_before(state.latest())))
+            table.read(row, rule, |state| rule.standing(state, rule.present(state, now)))
         };
         rules.iter().map(standing).collect()
     }

@@ -168,8 +168,7 @@ impl Table {
     #[cold]
     fn evict(&mut self, budget: &Budget, now: Moment) -> bool {
         let len = self.entries.len();
-        // Newcomers would push each other out, and never be limited, without this protection.
-        let newest_tenth = len.saturating_sub((len / 10).max(1));
+        let newest_tenth = len - self.newcomers();
         let mut victims: Vec<(Worth, usize)> = (self.entries.iter().zip(0..))
             .map(|(entry, row)| (entry.content.worth(now), row))
             .filter(|&(worth, row)| {
@@ -196,6 +195,18 @@ impl Table {
             budget.report_evictions(victims.len() - expired, now.tick);
         }
         !victims.is_empty()
+    }
+
+    /// How many entries are the newest tenth, in number and in bytes. Without protection they would
+    /// push each other out, and never be limited.
+    fn newcomers(&self) -> usize {
+        let bytes = |entry: &Entry| BYTES_PER_KEY + entry.content.heap_bytes();
+        let mut room = self.entries.iter().map(bytes).sum::<usize>() / 10;
+        let newest = self.entries.iter().rev().take(self.entries.len() / 10);
+        let count = newest
+            .map_while(|entry| room.checked_sub(bytes(entry)).map(|left| room = left))
+            .count();
+        count.max(1).min(self.entries.len())
     }
 
     fn forget(&mut self, budget: &Budget, doomed: impl Fn(usize, &Entry) -> bool) {

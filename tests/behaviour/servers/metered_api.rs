@@ -101,6 +101,7 @@ async fn cap_is_charged_by_the_post_and_told_from_a_rate_limit() {
         let reply = api.send(APP, &format!("GET /v2/search?{query}")).await;
         assert_eq!(reply.json()["data"].as_array().unwrap().len(), posts);
     }
+    assert_eq!(api.send(APP, "GET /v2/search?n=many").await.status, 400);
     assert_eq!(api.posts_read(APP).await, 103);
 
     let search = api.limiter.plan("app").route("GET /v2/search");

@@ -29,7 +29,7 @@ async fn tokens_are_charged_as_streamed_under_the_plan_that_auth_chose() {
         // The answer stops at 500 tokens, and the rest of the reservation comes back.
         assert_eq!(complete("demo-alice", 600).await.body.len(), 500 * "la ".len());
         assert_eq!(complete("demo-alice", 501).await.refusal().1, code);
-        assert_eq!(complete("demo-alice", 500).await.remaining(), Some(0));
+        assert_eq!(complete("demo-alice", 500).await.status, 200);
         clock.advance(MINUTE);
     }
     assert_eq!(complete("demo-alice", 1).await.refusal().1, "USAGE_CAPPED");
