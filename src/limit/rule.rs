@@ -196,7 +196,7 @@ impl Rule {
         with_kind!(self, state, |limit, usage| limit.used(usage, now))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn standing(&self, state: &State, now: Moment) -> Standing {
         let (capacity, used, one_more) = with_kind!(self, state, |limit, usage| {
             let (capacity, used) = (limit.capacity(usage), limit.used(usage, now));

@@ -171,7 +171,11 @@ impl Arithmetic for Bucket {
 
 #[inline]
 fn div_ceil(parts: u128, divisor: u64) -> u64 {
-    u64::try_from(parts.div_ceil(divisor.into())).unwrap_or(u64::MAX)
+    // One instruction, where the wide division is a call.
+    match u64::try_from(parts) {
+        Ok(parts) => parts.div_ceil(divisor),
+        Err(_) => u64::try_from(parts.div_ceil(divisor.into())).unwrap_or(u64::MAX),
+    }
 }
 
 impl Debt {

@@ -203,7 +203,7 @@ impl Limiter {
             account: self.shared.context.traits.keys_are_loggable.then_some(&key),
         };
         match self.simple_rules() {
-            Some(set) => match set.charge(digest, now, cost) {
+            Some(set) => match set.charge(digest, now, cost, None) {
                 Ok(_) => Ok(Permit(None)),
                 Err(denial) => Err(set.refuse(&set.rules, denial, now, &subject())),
             },

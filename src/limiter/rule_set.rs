@@ -68,10 +68,16 @@ impl RuleSet {
         self.rules.iter().any(|rule| !rule.is_shadow)
     }
 
-    /// All that a set without tabs needs, when nobody asks how the key stands.
+    /// All that a set without tabs needs.
     #[inline(always)]
-    pub(crate) fn charge(&self, key: KeyDigest, now: Moment, cost: u64) -> Decision {
-        self.store().charge(&Charge { key, rules: &self.rules, now, cost }, None)
+    pub(crate) fn charge(
+        &self,
+        key: KeyDigest,
+        now: Moment,
+        cost: u64,
+        report: Option<&mut Report>,
+    ) -> Decision {
+        self.store().charge(&Charge { key, rules: &self.rules, now, cost }, report)
     }
 
     /// Charges any set. `report` has the standings afterwards if they are wanted.
@@ -86,9 +92,7 @@ impl RuleSet {
         wants_standings: bool,
     ) -> Result<Admission, Refusal> {
         let reports = wants_standings || self.has_shadows;
-        let decision = self
-            .store()
-            .charge(&Charge { key, rules: &self.rules, now, cost }, reports.then_some(report));
+        let decision = self.charge(key, now, cost, reports.then_some(report));
         let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
         let tab = self.needs_tab.then(|| {
             self.note_spared(&self.rules, report, now, subject);

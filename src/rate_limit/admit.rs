@@ -6,13 +6,14 @@ use http::{Extensions, Request};
 
 use super::receipt::{Errand, Receipt, Settlement};
 use crate::{
-    Allowance, Cause, ClientAddr, KeyDigest, KeyValue, Limiter, Meter, Refusal, RequestHead,
-    RequestId,
-    decision::{Report, Standings},
+    Allowance, Cause, ClientAddr, Headers, KeyDigest, KeyValue, Limiter, Meter, Refusal,
+    RequestHead, RequestId,
+    decision::{Denial, Report, Standings},
     key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
     limit::Moment,
     limiter::{Admission, Outcome, RuleSet},
     reply::{Snapshot, Subject},
+    time::{Now, Tick},
 };
 
 type Read<T> = Option<Box<dyn Fn(RequestHead<'_>) -> T + Send + Sync>>;
@@ -25,8 +26,8 @@ pub(super) struct RateLimit {
     pub(super) resolver: Option<Resolver>,
     pub(super) exemptions: Exemptions,
     pub(super) options: Options,
-    /// Whether an admitted request needs nothing but a charge of one, if its limits are simple.
-    pub(super) is_plain: bool,
+    /// Those that an admitted request gets.
+    pub(super) headers: Option<Headers>,
 }
 
 #[derive(Default)]
@@ -53,12 +54,18 @@ impl RateLimit {
                 None => return Ok(None),
             },
         };
-        let Some(set) = self.limiter.simple_rules().filter(|_| self.is_plain) else {
+        let Some(set) = self.limiter.simple_rules().filter(|_| self.options.are_default()) else {
             return self.admit_by_policy(request, key, now);
         };
-        match set.charge(key, now, 1) {
-            Ok(stamp) => {
-                Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable: 1, errand: None }))
+        let charged = match self.headers {
+            None => set.charge(key, now, 1, None).map(|stamp| (stamp, None)),
+            Some(headers) => {
+                charge_with_headers(set, key, Now { tick: now.tick, unix: now.unix }, headers)
+            }
+        };
+        match charged {
+            Ok((stamp, errand)) => {
+                Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable: 1, errand }))
             }
             Err(denial) => Err(set.refuse(
                 &set.rules,
@@ -89,8 +96,7 @@ impl RateLimit {
             };
 
             let mut report = Report::default();
-            let reports =
-                self.options.exposes_allowance || set.voice().headers.are_sent_on_admission();
+            let reports = self.options.exposes_allowance || self.headers.is_some();
             let admission =
                 set.admit(key, now, cost, &self.caller(head, Some(key)), &mut report, reports)?;
             let stamp = admission.stamp;
@@ -119,14 +125,13 @@ impl RateLimit {
             extensions.insert(allowance);
         }
 
-        let headers = Some(set.voice().headers).filter(|headers| headers.are_sent_on_admission());
         let Some(tab) = admission.tab else {
-            return Some(Box::new(Errand::Headers(headers?.prepare(snapshot)?)));
+            return Some(Box::new(Errand::Headers(self.headers?.prepare(snapshot)?)));
         };
         if tab.is_metered() {
             tab.connect(extensions.get_or_insert_default::<Meter>());
         }
-        let standings = headers.map(|_| std::mem::take(standings)).unwrap_or_default();
+        let standings = self.headers.map(|_| std::mem::take(standings)).unwrap_or_default();
         let if_refused =
             if self.options.keeps_charge { Outcome::Unknown } else { Outcome::Refused };
         Some(Box::new(Errand::Settle(Settlement { tab, if_refused, standings, unix: now.unix })))
@@ -187,8 +192,27 @@ impl RateLimit {
     }
 }
 
+#[inline(never)]
+fn charge_with_headers(
+    set: &RuleSet,
+    key: KeyDigest,
+    now: Now,
+    headers: Headers,
+) -> Result<(Tick, Option<Box<Errand>>), Box<Denial>> {
+    let mut report = Report::default();
+    let stamp = set.charge(key, Moment::new(now, None), 1, Some(&mut report))?;
+    let snapshot = Snapshot {
+        rules: &set.rules,
+        standings: &report.standings,
+        unix: now.unix,
+        shortfall: None,
+    };
+    Ok((stamp, headers.prepare(snapshot).map(|headers| Box::new(Errand::Headers(headers)))))
+}
+
 impl Options {
-    pub(super) fn are_default(&self) -> bool {
+    #[inline]
+    fn are_default(&self) -> bool {
         self.cost.is_none() && !self.keeps_charge && !self.exposes_allowance
     }
 }

@@ -115,8 +115,9 @@ impl RateLimitBuilder {
             return Err(BuildError::new("exempt_addresses", problem));
         }
         let options = settings.options;
-        let is_plain = options.are_default() && !limiter.voice().headers.are_sent_on_admission();
-        let rate_limit = RateLimit { limiter, key, resolver, exemptions, options, is_plain };
+        let headers =
+            Some(limiter.voice().headers).filter(|headers| headers.are_sent_on_admission());
+        let rate_limit = RateLimit { limiter, key, resolver, exemptions, options, headers };
         Ok(RateLimitLayer { rate_limit: Arc::new(rate_limit) })
     }
 }

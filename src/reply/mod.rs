@@ -2,6 +2,7 @@
 
 mod body;
 mod cause;
+mod decimal;
 mod grpc;
 mod headers;
 mod problem;

@@ -4,11 +4,11 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    HeaderMap, Method, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
 };
 
-use super::{Cause, Snapshot, Voice, grpc};
+use super::{Cause, Snapshot, Voice, decimal::decimal, grpc};
 use crate::{
     RequestHead, RequestId,
     decision::Denial,
@@ -149,7 +149,7 @@ impl Refusal {
             }
         }
         if let Some(seconds) = self.retry_after_seconds() {
-            headers.insert(RETRY_AFTER, HeaderValue::from(seconds));
+            headers.insert(RETRY_AFTER, decimal(seconds));
         }
         headers
     }

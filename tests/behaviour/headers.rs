@@ -231,3 +231,14 @@ fn tighter_credits_outside_leave_no_reset_of_the_inner_limit() {
         (credits, per_minute(100, Headers::default())).layer(Api::default()).ask(keyed("a"));
     assert_eq!((reply.remaining(), reply.header("x-ratelimit-reset")), (Some(2), None));
 }
+
+#[test]
+fn numbers_of_every_length_are_plain_decimals() {
+    let api = limited(limits(&ManualClock::new(), FixedWindow::new(10_002, HOUR)));
+    for remaining in (0..10_002).rev() {
+        assert_eq!(
+            api.ask(keyed("a")).header("x-ratelimit-remaining"),
+            Some(&*remaining.to_string())
+        );
+    }
+}

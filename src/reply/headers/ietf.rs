@@ -28,8 +28,8 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    pub(super) fn new(Snapshot { rules, standings, shortfall, .. }: Snapshot<'_>) -> Self {
-        Self { rules: Arc::clone(rules), standings: standings.into(), shortfall }
+    pub(super) fn new(Snapshot { rules, standings, shortfall, .. }: Snapshot<'_>) -> Box<Self> {
+        Box::new(Self { rules: Arc::clone(rules), standings: standings.into(), shortfall })
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {

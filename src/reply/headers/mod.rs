@@ -80,7 +80,7 @@ impl Headers {
         self.style != Style::None && !self.refusals_only
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prepare(self, snapshot: Snapshot<'_>) -> Option<Prepared> {
         Some(Prepared(match self.style {
             Style::Joined => Report::Trio(Trio::new(&trio::JOINED, snapshot)?),
@@ -103,11 +103,12 @@ pub(crate) struct Prepared(Report);
 
 enum Report {
     Trio(Trio),
-    Ietf(ietf::Fields),
+    Ietf(Box<ietf::Fields>),
 }
 
 impl Prepared {
     /// Adds this Layer's standing to whatever inner Layers have reported.
+    #[inline]
     pub(crate) fn write(&self, headers: &mut HeaderMap) {
         match &self.0 {
             Report::Trio(trio) => trio.write(headers),
@@ -130,11 +131,12 @@ impl Snapshot<'_> {
     ///
     /// Free slots say nothing of how many requests can follow one another, so concurrency is
     /// reported only when it refuses.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn tightest(&self) -> Option<usize> {
         let is_reported = |rule: &Rule| !rule.is_shadow && rule.class != Class::Concurrency;
         match self.shortfall {
             Some(shortfall) => Some(shortfall.limit),
+            None if self.rules.len() == 1 => is_reported(&self.rules[0]).then_some(0),
             None => (0..self.rules.len())
                 .filter(|&limit| is_reported(&self.rules[limit]))
                 .min_by_key(|&limit| self.standings[limit].room()),

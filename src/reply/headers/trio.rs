@@ -6,6 +6,7 @@ use super::Snapshot;
 use crate::{
     header_scan::{self, Lines},
     limit::room,
+    reply::decimal::decimal,
     time::whole_seconds,
 };
 
@@ -33,7 +34,7 @@ pub(super) struct Trio {
 
 impl Trio {
     /// `None` if there is no limit to report.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(names: &'static Names, snapshot: Snapshot<'_>) -> Option<Self> {
         let tightest = snapshot.tightest()?;
         let standing = snapshot.standings[tightest];
@@ -50,8 +51,8 @@ impl Trio {
             }
             headers.remove(reset);
         }
-        headers.insert(limit, self.limit.into());
-        headers.insert(remaining, self.remaining.into());
+        headers.insert(limit, decimal(self.limit));
+        headers.insert(remaining, decimal(self.remaining));
         if let Some(seconds) = self.reset {
             headers.insert(reset, seconds.into());
         }

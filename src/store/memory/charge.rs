@@ -1,9 +1,6 @@
 //! Charging all of a key's limits, or none, under one lock.
 
-use std::{
-    slice,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -65,13 +62,8 @@ impl Memory {
         let grew = table.update(row, rule, &self.budget, |state| {
             stamp = rule.take(state, Moment::at(now), cost)
         });
-        if let (Some(report), Some(stamp)) = (report, stamp) {
-            table.report(
-                slice::from_ref(rule),
-                &[Some(row)],
-                Moment::at(stamp),
-                &mut report.standings,
-            );
+        if let (Some(report), Some(stamp), Some(state)) = (report, stamp, table.state(Some(row))) {
+            report.standings.push(rule.standing(state, Moment::at(stamp)));
         }
         if grew {
             // Without the date no cap looks expired, which is safe.
@@ -108,7 +100,7 @@ impl Memory {
         let mut table = self.lock(key);
 
         let mut now = charge.now;
-        let mut is_routine = true;
+        let mut is_routine = self.can_persist.load(Relaxed);
         for (rule, row) in rules.iter().zip(&mut *rows) {
             *row = table.find(key.within(rule.scope));
             match table.state(*row) {
@@ -116,12 +108,12 @@ impl Memory {
                 None => is_routine = false,
             }
         }
-        let fits = |(rule, &row): (&Arc<Rule>, &Option<usize>)| {
-            table
-                .state(row)
-                .is_some_and(|state| rule.check(state, now, rule.units(charge.cost)) == Fit::Now)
-        };
-        if !(is_routine && self.can_persist.load(Relaxed) && rules.iter().zip(&*rows).all(fits)) {
+        for (rule, &row) in rules.iter().zip(&*rows) {
+            if let Some(state) = table.state(row) {
+                is_routine &= rule.check(state, now, rule.units(charge.cost)) == Fit::Now;
+            }
+        }
+        if !is_routine {
             let charge = Charge { now, ..*charge };
             return self.charge_with_care(&mut table, &charge, rows, report.take());
         }

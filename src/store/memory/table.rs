@@ -55,20 +55,25 @@ impl Table {
     }
 
     /// Reads the state in `row`, or with no row, that of a key which has used nothing.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<T>(
         &self,
         row: Option<usize>,
         rule: &Rule,
         read: impl FnOnce(&State) -> T,
     ) -> T {
-        match self.state(row) {
-            Some(state) => read(state),
-            None => read(&rule.new_state()),
-        }
+        let unused;
+        read(match self.state(row) {
+            Some(state) => state,
+            None => {
+                unused = rule.new_state();
+                &unused
+            }
+        })
     }
 
     /// Adds to `standings` that of each rule, whose state is in the matching row.
+    #[inline]
     pub(super) fn report(
         &self,
         rules: &[Arc<Rule>],
