@@ -123,7 +123,8 @@ async fn resets_lifts_and_expiry_reach_the_file() {
             (used(&limiter, KEY), locks.list().await.unwrap().len()),
             (vec![0, 30, 0, 0], 2)
         );
-        for _ in 0..300 {
+        // Each call sweeps one shard, and every shard must have its turn after the caps expire.
+        for _ in 0..600 {
             clock.advance(DAY);
             passes(&limiter, "no-credits", 1);
         }

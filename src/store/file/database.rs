@@ -31,7 +31,7 @@ pub(super) struct UsageFile {
     path: PathBuf,
     /// `None` after a failed write: redb must then be opened again.
     database: Option<Database>,
-    /// Holds the lock, also while the database is closed. Last, so that it is dropped last.
+    /// Holds the lock, also while the database is closed.
     locked: File,
 }
 
@@ -92,6 +92,14 @@ impl UsageFile {
         transaction.commit()?;
         self.database = Some(database);
         Ok(())
+    }
+}
+
+impl Drop for UsageFile {
+    fn drop(&mut self) {
+        self.database = None;
+        // Closing is not enough while a child process that is starting has a copy of the handle.
+        _ = self.locked.unlock();
     }
 }
 
