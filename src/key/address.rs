@@ -8,8 +8,6 @@ use std::{
 
 use ipnet::Ipv6Net;
 
-use crate::digest::Fields;
-
 /// The usual size of one customer's IPv6 allocation.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
@@ -52,12 +50,12 @@ impl ClientAddr {
     }
 
     #[inline]
-    pub(crate) fn add_to(&self, fields: &mut Fields<'_>) {
+    pub(crate) fn with_bytes<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
         match self.0 {
-            Repr::V4(ip) => fields.add(b'a', &ip.octets()),
-            Repr::V6(network) => fields.add(b'a', &network.addr().octets()),
-            Repr::Unknown => fields.add(b'a', &[]),
-        };
+            Repr::V4(ip) => read(&ip.octets()),
+            Repr::V6(network) => read(&network.addr().octets()),
+            Repr::Unknown => read(&[]),
+        }
     }
 }
 

@@ -90,7 +90,9 @@ impl<'a> KeyValue<'a> {
             Value::Text(_) | Value::Number(_) | Value::Uuid(_) => {
                 self.with_text(|text| fields.add(b't', text));
             }
-            Value::Address(address) => address.grouped(ipv6_prefix).add_to(fields),
+            Value::Address(address) => {
+                address.grouped(ipv6_prefix).with_bytes(|bytes| fields.add(b'a', bytes));
+            }
             Value::Parts(parts) => {
                 fields.add(b'(', &[]);
                 parts.iter().for_each(|part| part.add_to(fields, ipv6_prefix));

@@ -93,9 +93,8 @@ impl Locks {
 
     #[inline]
     pub(crate) fn digest(&self, address: ClientAddr) -> KeyDigest {
-        let mut fields = self.store().digester().fields();
-        address.add_to(&mut fields);
-        fields.finish()
+        // No caller's text is ever under a lockout's scope, so the quicker form is safe.
+        address.with_bytes(|bytes| self.store().digester().text(bytes))
     }
 
     #[inline]

@@ -13,12 +13,11 @@ use http::response::Parts;
 use super::{
     attempt::Attempt,
     gate::{Barred, Entry, Gate, Place},
-    guess::{Credential, Guess},
+    guess::{Guess, Guesses},
     proofs::Proofs,
 };
 use crate::{
     Cause, ClientAddr, Locks, Refusal, RequestHead, RequestId,
-    digest::Digester,
     key::{Exemptions, NO_PEER_FIX, Resolver},
     limit::Access,
     reply::{Subject, Voice},
@@ -30,13 +29,11 @@ pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
 pub(super) struct Lockout {
     pub(super) resolver: Resolver,
     pub(super) exemptions: Exemptions,
-    pub(super) credential: Credential,
+    pub(super) guesses: Guesses,
     pub(super) also_fails: Vec<IsFailure>,
     pub(super) locks: Locks,
     pub(super) gate: Arc<Gate>,
     pub(super) proofs: Proofs,
-    /// For guesses and proofs, which are never stored, whatever the store.
-    pub(super) digester: Digester,
     pub(super) voice: Arc<Voice>,
     pub(super) warned: AtomicBool,
 }
@@ -67,6 +64,12 @@ impl Lockout {
 
         let now = self.locks.now();
         let address = self.locks.digest(client.address);
+        let guess = match self.guesses.read(request) {
+            Ok(guess) => guess,
+            Err(fix) => return self.refuse_miswired(fix, request),
+        };
+        let claim =
+            guess.known().map(|credential| self.guesses.claim(credential, address, request));
         let access = self.locks.access(address, now);
         if self.locks.is_shadow() {
             return self.observe(access, client.address, request, now.tick);
@@ -74,12 +77,6 @@ impl Lockout {
         if let Access::Locked { wait } = access {
             return Admission::Refused(self.refuse(Barred { wait }, client.address, request));
         }
-        let digester = &self.digester;
-        let guess = match self.credential.guess(request, digester) {
-            Ok(guess) => guess,
-            Err(fix) => return self.refuse_miswired(fix, request),
-        };
-        let claim = guess.claim(address, request, digester);
         let mut attempt = Attempt::new(Arc::clone(self), client.address, claim, now.tick);
         if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
         {
@@ -125,8 +122,7 @@ impl Lockout {
     fn warn_if_not_forwarded(&self, proxy: ClientAddr, request: RequestHead<'_>) {
         if !self.warned.load(Relaxed)
             && let Some(header) = self.resolver.missing_header(request)
-            && let Ok(Guess::Known(_) | Guess::Unique) =
-                self.credential.guess(request, &self.digester)
+            && let Ok(Guess::Known(_) | Guess::Unique) = self.guesses.read(request)
             && !self.warned.swap(true, Relaxed)
         {
             tracing::warn!(
@@ -157,7 +153,6 @@ impl fmt::Debug for Lockout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lockout")
             .field("client_ip", &self.resolver)
-            .field("credential", &self.credential)
             .field("locks", &self.locks)
             .finish_non_exhaustive()
     }

@@ -5,11 +5,15 @@ use std::{fmt, sync::Arc, time::Duration};
 use http::response::Parts;
 
 use super::{
-    Lockout, LockoutLayer, admit::IsFailure, gate::Gate, guess::Credential, proofs::Proofs,
+    Lockout, LockoutLayer,
+    admit::IsFailure,
+    gate::Gate,
+    guess::{Credential, Guesses},
+    proofs::Proofs,
 };
 use crate::{
     BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
-    digest::Digester, key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
+    key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
 };
 
 /// Builds a [`LockoutLayer`].
@@ -133,11 +137,10 @@ impl LockoutBuilder {
         let lockout = Lockout {
             resolver,
             exemptions: self.exemptions.build()?,
-            credential: self.credential?,
+            guesses: Guesses::new(self.credential?),
             also_fails: self.also_fails,
             gate: Arc::new(Gate::new(locks.clone())),
             proofs: Proofs::new(),
-            digester: Digester::random(),
             locks,
             voice,
             warned: false.into(),

@@ -4,7 +4,10 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::Cause;
-use crate::time::{MILLISECOND, Micros, SECOND};
+use crate::{
+    header_scan::{self, Lines},
+    time::{MILLISECOND, Micros, SECOND},
+};
 
 const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -25,7 +28,13 @@ impl GrpcCode {
     /// The status in a response's headers or trailers.
     #[inline]
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
-        headers.get(STATUS)?.to_str().ok()?.parse().ok().map(Self)
+        static NAME: HeaderName = STATUS;
+        let line = match header_scan::lines(headers, &NAME) {
+            Lines::None => return None,
+            Lines::One(line) => line,
+            Lines::Several => headers.get(STATUS)?,
+        };
+        line.to_str().ok()?.parse().ok().map(Self)
     }
 
     /// The status that tonic will make of `error`: that of a `Status` anywhere in its sources.
