@@ -152,14 +152,22 @@ impl Tab {
         let total = before.max(bill.added.unwrap_or(0)).saturating_add(units);
         let charged = total.saturating_sub(self.held(accounts));
         if charged > 0 {
-            self.charge(accounts, charged, total)?;
+            let is_first = bill.reserved.is_none() && bill.added.is_none();
+            self.charge(accounts, charged, total, if is_first { total - charged } else { 0 })?;
         }
         bill.reserved = Some(total);
         Ok(Reservation { reserved: total - before, charged })
     }
 
-    /// Charges the metered limits `units` more, which brings the request to `total`.
-    fn charge(&self, accounts: &mut [Account], units: u64, total: u64) -> Result<(), Refusal> {
+    /// Charges the metered limits `units` more, which brings the request to `total`. If they
+    /// refuse, the request will be let off `waived`, so the caller is told of that much more room.
+    fn charge(
+        &self,
+        accounts: &mut [Account],
+        units: u64,
+        total: u64,
+        waived: u64,
+    ) -> Result<(), Refusal> {
         let (set, rules) = (&self.set, &self.set.metered);
         let (now, mut report) = (set.context.now(self.billing_day), Report::default());
         let subject = Direct { digest: self.key, account: None };
@@ -173,6 +181,9 @@ impl Tab {
             };
             if let Some(limit) = rules.iter().zip(&denial.standings).position(is_too_small) {
                 denial.shortfall = Shortfall { limit, obstacle: Obstacle::Lasting };
+            }
+            for standing in &mut denial.standings {
+                standing.used = standing.used.saturating_sub(waived);
             }
             set.refuse(rules, denial, now, &subject)
         })?;

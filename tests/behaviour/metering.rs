@@ -309,3 +309,14 @@ fn reset_header_allows_for_an_overdraft() {
         assert_eq!(layer.layer(Api::default()).ask(keyed("a")).retry_after(), Some(wait));
     }
 }
+
+#[test]
+fn refused_reservation_tells_what_remains_without_the_waived_cost() {
+    for layer in each_kind() {
+        start(&layer).meter.add(700);
+        let request = start(&layer);
+        let refusal: Response<Full<Bytes>> = request.reserve(301).unwrap_err().into();
+        drop(request);
+        assert_eq!((at_once(Reply::read(refusal)).remaining(), spent(&layer)), (Some(300), 700));
+    }
+}
