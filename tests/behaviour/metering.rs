@@ -320,3 +320,29 @@ fn refused_reservation_tells_what_remains_without_the_waived_cost() {
         assert_eq!((at_once(Reply::read(refusal)).remaining(), spent(&layer)), (Some(300), 700));
     }
 }
+
+#[test]
+fn refund_of_what_a_reset_has_forgiven_adds_nothing() {
+    let kinds: [Limit; 3] = [
+        SlidingWindow::new(100, DAY).metered().into(),
+        TokenBucket::new(100, DAY).metered().into(),
+        FixedWindow::new(100, DAY).metered().into(),
+    ];
+    for limit in kinds {
+        let clock = ManualClock::new();
+        let layer = limits(&clock, limit).build().unwrap();
+        let before = start(&layer);
+        before.reserve(100).unwrap();
+        clock.advance(SECOND);
+        at_once(layer.limiter().reset("a")).unwrap();
+
+        let after = start(&layer);
+        after.reserve(100).unwrap();
+        before.meter.add(0);
+        drop(before);
+        assert_eq!(spent(&layer), 100);
+        after.meter.add(40);
+        drop(after);
+        assert_eq!(spent(&layer), 40);
+    }
+}

@@ -22,6 +22,12 @@ pub(super) enum Content {
     Offender(Box<Offender>),
     /// The entry's id stands for a top-up that has been applied.
     TopUp,
+    /// When a rate limit was reset. It is kept until what was forgiven would have come back anyway,
+    /// so that a refund of that is not taken out of later usage.
+    Reset {
+        at: Tick,
+        expires_at: Tick,
+    },
 }
 
 pub(super) struct Offender {
@@ -54,7 +60,7 @@ impl Content {
         match self {
             Self::Usage { state, .. } => state.heap_bytes(),
             Self::Offender(offender) => size_of::<Offender>() + offender.record.heap_bytes(),
-            Self::TopUp => 0,
+            Self::TopUp | Self::Reset { .. } => 0,
         }
     }
 
@@ -62,7 +68,7 @@ impl Content {
     pub(super) fn is_pinned(&self) -> bool {
         match self {
             Self::Usage { rule, .. } => rule.class != Class::Rate,
-            Self::Offender(_) => false,
+            Self::Offender(_) | Self::Reset { .. } => false,
             Self::TopUp => true,
         }
     }
@@ -73,6 +79,7 @@ impl Content {
             Self::Usage { rule, .. } => rule.class.is_durable(),
             Self::Offender(offender) => offender.record.locks != LockHistory::NONE,
             Self::TopUp => true,
+            Self::Reset { .. } => false,
         }
     }
 
@@ -81,6 +88,7 @@ impl Content {
             Self::Usage { rule, state } => rule.expires_at(state, now),
             Self::Offender(offender) => offender.expires_at,
             Self::TopUp => Tick(u64::MAX),
+            Self::Reset { expires_at, .. } => *expires_at,
         }
     }
 
@@ -101,6 +109,7 @@ impl Content {
                 until if until > now.tick => Worth::Blocked { until },
                 _ => Worth::Used(offender.weight),
             },
+            Self::Reset { .. } => Worth::Used(1),
             Self::Usage { .. } | Self::TopUp => Worth::Pinned,
         }
     }

@@ -122,6 +122,6 @@ fn record_of(content: &Content, now: Now) -> Option<Record> {
                 offences,
             })
         }
-        Content::Usage { .. } | Content::Offender(_) => None,
+        Content::Usage { .. } | Content::Offender(_) | Content::Reset { .. } => None,
     }
 }

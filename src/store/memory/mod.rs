@@ -31,7 +31,7 @@ use self::{
 use crate::{
     BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
     decision::{Correction, Standings},
-    limit::{Access, Balance, FailureRule, Failures, Moment, Rule, State},
+    limit::{Access, Balance, Class, FailureRule, Failures, Moment, Rule, State},
     time::{Micros, Now, SECOND, Tick},
 };
 
@@ -86,6 +86,9 @@ impl Memory {
         let mut grew = false;
         for &Correction { rule, stamp, delta } in corrections {
             let id = key.within(rule.scope);
+            if delta < 0 && rule.class == Class::Rate && table.was_reset_after(id, stamp.tick) {
+                continue;
+            }
             let row = table.find(id).unwrap_or_else(|| {
                 grew = true;
                 table.insert(id, Content::usage(rule), &self.budget)
@@ -111,10 +114,17 @@ impl Memory {
     pub(super) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) {
         let mut table = self.lock(key);
         for rule in rules {
-            if let Some(row) = table.find(key.within(rule.scope)) {
-                table.update(row, rule, &self.budget, |state| state.reset(now));
+            let id = key.within(rule.scope);
+            let Some(row) = table.find(id) else {
+                continue;
+            };
+            if rule.class == Class::Rate {
+                let until = table.content(row).expires_at(now);
+                table.note_reset(id, now.tick, until, &self.budget);
             }
+            table.update(row, rule, &self.budget, |state| state.reset(now));
         }
+        table.keep_within(&self.budget, now);
     }
 
     /// `receipt` is the scope of the top-up's id.

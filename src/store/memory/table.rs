@@ -16,6 +16,7 @@ use crate::{
     decision::Standings,
     digest::LowWord,
     limit::{Moment, Rule, State},
+    time::Tick,
 };
 
 /// An entry, with its share of the list's spare room and of the hash table at its emptiest.
@@ -23,6 +24,9 @@ pub(super) const BYTES_PER_KEY: usize = size_of::<Entry>() * 5 / 4 + 12;
 
 /// Ranking a table takes a pass over it, so each pass frees this share of it.
 const EVICTED_PER_PASS: usize = 32;
+
+/// Sets the note of a reset beside the state that was reset.
+const RESET_SCOPE: KeyDigest = KeyDigest { high: u64::MAX, low: u64::MAX };
 
 /// In this order, so that what every request reads is in the lock's cache line.
 #[derive(Default)]
@@ -152,6 +156,22 @@ impl Table {
             self.note_change(self.entries[row].id);
         }
         outcome
+    }
+
+    /// Notes that the rate limit at `id` has been reset, and had usage that would last until `until`.
+    pub(super) fn note_reset(&mut self, id: KeyDigest, now: Tick, until: Tick, budget: &Budget) {
+        let id = id.within(RESET_SCOPE);
+        let row = self.find(id).unwrap_or_else(|| {
+            self.insert(id, Content::Reset { at: now, expires_at: until }, budget)
+        });
+        if let Content::Reset { at, expires_at } = &mut self.entries[row].content {
+            (*at, *expires_at) = (now, until.max(*expires_at));
+        }
+    }
+
+    pub(super) fn was_reset_after(&self, id: KeyDigest, stamp: Tick) -> bool {
+        let reset = self.find(id.within(RESET_SCOPE)).map(|row| self.content(row));
+        matches!(reset, Some(&Content::Reset { at, .. }) if at > stamp)
     }
 
     fn note_change(&mut self, id: KeyDigest) {
