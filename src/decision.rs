@@ -25,6 +25,12 @@ pub(crate) struct Report {
     pub(crate) spared: Vec<Shortfall>,
 }
 
+impl Report {
+    pub(crate) fn has_spared(&self, limit: usize) -> bool {
+        self.spared.iter().any(|shortfall| shortfall.limit == limit)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Denial {
     pub(crate) shortfall: Shortfall,

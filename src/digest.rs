@@ -1,6 +1,6 @@
 //! Fixed-size stand-ins for keys, so that no credential is kept.
 
-use std::{fmt, hash::Hasher};
+use std::fmt;
 
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
@@ -29,26 +29,6 @@ impl KeyDigest {
     #[inline]
     pub(crate) fn with(self, other: KeyDigest) -> KeyDigest {
         KeyDigest { high: self.high ^ other.high, low: self.low ^ other.low }
-    }
-}
-
-/// A hasher for digests, which are random already: it keeps the last word that it is given.
-#[derive(Default)]
-pub(crate) struct LowWord(u64);
-
-impl Hasher for LowWord {
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("a digest hashes as two words");
-    }
-
-    #[inline]
-    fn write_u64(&mut self, word: u64) {
-        self.0 = word;
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
     }
 }
 

@@ -22,6 +22,7 @@ pub use self::{
 };
 pub(crate) use self::{
     rule_set::{Admission, RuleSet},
+    rulebook::Rulebook,
     tab::{OpenTab, Outcome},
 };
 use crate::{

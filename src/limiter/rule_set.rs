@@ -96,7 +96,7 @@ impl RuleSet {
         let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
         let tab = self.needs_tab.then(|| {
             self.note_spared(&self.rules, report, now, subject);
-            OpenTab::new(Arc::clone(self), key, now.not_before(stamp), cost, &report.spared)
+            OpenTab::new(Arc::clone(self), key, now.not_before(stamp), cost, report)
         });
         Ok(Admission { stamp, tab })
     }

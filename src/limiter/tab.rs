@@ -80,10 +80,10 @@ impl OpenTab {
         key: KeyDigest,
         stamp: Moment,
         cost: u64,
-        spared: &[Shortfall],
+        report: &Report,
     ) -> Self {
         let account = |(limit, rule): (usize, &Arc<Rule>)| {
-            let is_spared = spared.iter().any(|shortfall| shortfall.limit == limit);
+            let is_spared = report.has_spared(limit);
             let held = if is_spared { 0 } else { rule.units(cost) };
             Account { is_spared, held, charges: [(stamp, held)].into() }
         };
@@ -190,7 +190,7 @@ impl Tab {
 
         set.note_spared(rules, &report, now, &subject);
         for (limit, account) in self.metered_accounts(accounts).enumerate() {
-            if report.spared.iter().any(|shortfall| shortfall.limit == limit) {
+            if report.has_spared(limit) {
                 account.is_spared = true;
             } else {
                 account.hold(now.not_before(stamp), units);

@@ -11,7 +11,7 @@ use crate::{
     decision::{Denial, Report, Standings},
     key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
     limit::Moment,
-    limiter::{Admission, Outcome, RuleSet},
+    limiter::{Admission, Outcome, RuleSet, Rulebook},
     reply::{Snapshot, Subject},
     time::{Now, Tick},
 };
@@ -85,7 +85,7 @@ impl RateLimit {
     ) -> Result<Option<Receipt>, Refusal> {
         self.limiter.with_rulebook(|book| {
             let head = RequestHead::of(request);
-            let set = book.plan(self.plan_of(head)).rules(|| Some(Endpoint::of(head)));
+            let set = self.rule_set(book, head);
             if set.rules.is_empty() {
                 return Ok(None);
             }
@@ -138,8 +138,9 @@ impl RateLimit {
     }
 
     #[inline]
-    fn plan_of<'a>(&self, request: RequestHead<'a>) -> Option<&'a str> {
-        self.options.plan.as_ref().and_then(|plan| plan(request))
+    fn rule_set<'a>(&self, book: &'a Rulebook, request: RequestHead<'_>) -> &'a Arc<RuleSet> {
+        let plan = self.options.plan.as_ref().and_then(|plan| plan(request));
+        book.plan(plan).rules(|| Some(Endpoint::of(request)))
     }
 
     fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, Refusal> {
@@ -172,7 +173,7 @@ impl RateLimit {
     #[cold]
     fn refuse_unidentified(&self, fix: Option<&str>, request: RequestHead<'_>) -> Option<Refusal> {
         let (has_limits, is_enforced) = self.limiter.with_rulebook(|book| {
-            let set = book.plan(self.plan_of(request)).rules(|| Some(Endpoint::of(request)));
+            let set = self.rule_set(book, request);
             (!set.rules.is_empty(), set.is_enforced())
         });
         let voice = self.limiter.voice();

@@ -94,7 +94,7 @@ impl Memory {
         charge: &Charge<'_>,
         rules: &[Arc<Rule>],
         rows: &mut [Option<usize>],
-        mut report: Option<&mut Report>,
+        report: Option<&mut Report>,
     ) -> Decision {
         let key = charge.key;
         let mut table = self.lock(key);
@@ -115,7 +115,7 @@ impl Memory {
         }
         if !is_routine {
             let charge = Charge { now, ..*charge };
-            return self.charge_with_care(&mut table, &charge, rows, report.take());
+            return self.charge_with_care(&mut table, &charge, rows, report);
         }
 
         let mut grew = false;

@@ -3,9 +3,9 @@
 //! A hash table is up to half empty, so it holds four-byte positions and not the entries. The list
 //! also tells the newest keys from the rest at no cost.
 
-use std::{collections::HashSet, hash::BuildHasherDefault, sync::Arc};
+use std::sync::Arc;
 
-use hashbrown::HashTable;
+use hashbrown::{HashSet, HashTable};
 
 use super::{
     budget::{Budget, Size},
@@ -14,7 +14,6 @@ use super::{
 use crate::{
     KeyDigest,
     decision::Standings,
-    digest::LowWord,
     limit::{Moment, Rule, State},
     time::Tick,
 };
@@ -35,7 +34,7 @@ pub(super) struct Table {
     entries: Vec<Entry>,
     rows: HashTable<u32>,
     /// The durable entries that have changed since they were last written, if there is a file.
-    pub(super) unwritten: Option<HashSet<KeyDigest, BuildHasherDefault<LowWord>>>,
+    pub(super) unwritten: Option<HashSet<KeyDigest>>,
 }
 
 impl Table {
