@@ -3,6 +3,8 @@
 //!
 //! `cargo run --example two_tier [address]`, then
 //! `curl -i -H 'x-api-key: demo-alice' http://127.0.0.1:3000/v1/balance`
+//!
+//! With `--features redis` and `REDIS_URL=redis://127.0.0.1:6379`, all instances share one count.
 
 use std::{env, error::Error, net::SocketAddr, time::Duration};
 
@@ -17,13 +19,17 @@ use axum::{
 use serde_json::json;
 use tokio::net::TcpListener;
 use tower_quota::{
-    BuildError, ClientIp, Key, LockoutLayer, RateLimitLayer, RequestIdLayer, SlidingWindow,
+    BuildError, ClientIp, Key, LockoutLayer, MemoryStore, RateLimitLayer, RequestIdLayer,
+    SlidingWindow, Store,
 };
 
-pub(crate) fn app() -> Result<Router, BuildError> {
-    let lockout = LockoutLayer::builder(ClientIp::peer()).build()?;
+pub(crate) fn app(store: Store) -> Result<Router, BuildError> {
+    let lockout =
+        LockoutLayer::builder(ClientIp::peer()).name("auth").store(store.clone()).build()?;
     let limits = RateLimitLayer::builder(Key::header("x-api-key"))
         .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+        .name("api")
+        .store(store)
         .build()?;
 
     Ok(Router::new()
@@ -32,6 +38,14 @@ pub(crate) fn app() -> Result<Router, BuildError> {
         .layer(middleware::from_fn(auth))
         .layer(lockout)
         .layer(RequestIdLayer::new()))
+}
+
+fn store() -> Store {
+    #[cfg(feature = "redis")]
+    if let Ok(url) = env::var("REDIS_URL") {
+        return tower_quota::RedisStore::new(url).into();
+    }
+    MemoryStore::new().into()
 }
 
 async fn auth(request: Request, next: Next) -> Response {
@@ -47,6 +61,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let listener =
         TcpListener::bind(env::args().nth(1).as_deref().unwrap_or("127.0.0.1:3000")).await?;
     println!("Listening on http://{}", listener.local_addr()?);
-    axum::serve(listener, app()?.into_make_service_with_connect_info::<SocketAddr>()).await?;
+    axum::serve(listener, app(store())?.into_make_service_with_connect_info::<SocketAddr>())
+        .await?;
     Ok(())
 }

@@ -30,11 +30,21 @@ impl KeyDigest {
     pub(crate) fn with(self, other: KeyDigest) -> KeyDigest {
         KeyDigest { high: self.high ^ other.high, low: self.low ^ other.low }
     }
+
+    #[inline]
+    pub(crate) fn to_bits(self) -> u128 {
+        u128::from(self.high) << 64 | u128::from(self.low)
+    }
+
+    #[inline]
+    pub(crate) fn with_hex<T>(self, read: impl FnOnce(&str) -> T) -> T {
+        read(const_hex::Buffer::<16>::new().format(&self.to_bits().to_be_bytes()))
+    }
 }
 
 impl fmt::Display for KeyDigest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}{:016x}", self.high, self.low)
+        self.with_hex(|hex| f.write_str(hex))
     }
 }
 
@@ -51,7 +61,7 @@ pub(crate) enum Digester {
     /// For state that ends with the process.
     Random { text: SipHasher13, fields: SipHasher13 },
     /// For stored state. The salt is stored beside it, so this hash must hide keys by itself.
-    #[cfg(feature = "persist")]
+    #[cfg(any(feature = "persist", feature = "redis"))]
     Stable { salt: [u8; 8] },
 }
 
@@ -67,7 +77,7 @@ impl Digester {
     pub(crate) fn text(&self, bytes: &[u8]) -> KeyDigest {
         match self {
             Self::Random { text, .. } => sip(text, bytes),
-            #[cfg(feature = "persist")]
+            #[cfg(any(feature = "persist", feature = "redis"))]
             Self::Stable { salt } => sha256(salt, b't', bytes),
         }
     }
@@ -84,7 +94,7 @@ fn sip(hasher: &SipHasher13, bytes: &[u8]) -> KeyDigest {
     KeyDigest { high, low }
 }
 
-#[cfg(feature = "persist")]
+#[cfg(any(feature = "persist", feature = "redis"))]
 fn sha256(salt: &[u8; 8], form: u8, bytes: &[u8]) -> KeyDigest {
     use sha2::{Digest, Sha256};
 
@@ -112,7 +122,7 @@ impl Fields<'_> {
     pub(crate) fn finish(&self) -> KeyDigest {
         match self.digester {
             Digester::Random { fields, .. } => sip(fields, &self.bytes),
-            #[cfg(feature = "persist")]
+            #[cfg(any(feature = "persist", feature = "redis"))]
             Digester::Stable { salt } => sha256(salt, b'f', &self.bytes),
         }
     }

@@ -39,6 +39,7 @@
 //! - `axum` (default): axum's peer address and route template; a [`Refusal`] is an axum response.
 //! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
 //! - `persist`: `FileStore`, which keeps caps, credits and locks across restarts.
+//! - `redis`: `RedisStore`, which shares limits and locks among instances.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
 mod clock;
@@ -61,6 +62,8 @@ mod time;
 
 #[cfg(feature = "persist")]
 pub use crate::store::FileStore;
+#[cfg(feature = "redis")]
+pub use crate::store::{Outage, RedisStore};
 pub use crate::{
     clock::ManualClock,
     decision::TopUp,

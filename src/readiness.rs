@@ -1,9 +1,15 @@
-//! Giving back an inner service's readiness.
+//! Taking and giving back an inner service's readiness.
+//!
+//! A `ConcurrencyLimit` or `Buffer` keeps what `poll_ready` reserved until it is called or dropped,
+//! and a clone starts with nothing.
 
-/// Lets go of whatever `poll_ready` reserved, for a request that is not going in now.
-///
-/// A `ConcurrencyLimit` or `Buffer` keeps its slot until it is called or dropped, and a clone
-/// starts without one.
+/// Takes the service that is ready, for a request that goes in once a store has answered.
+pub(crate) fn take<S: Clone>(service: &mut S) -> S {
+    let clone = service.clone();
+    std::mem::replace(service, clone)
+}
+
+/// Lets go of whatever was reserved, for a request that is not going in now.
 pub(crate) fn release<S: Clone>(service: &mut S) {
-    *service = service.clone();
+    drop(take(service));
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 pub use self::manual::ManualClock;
 use self::system::SystemClock;
+#[cfg(feature = "redis")]
+pub(crate) use self::system::unix_time;
 use crate::time::{Now, Tick};
 
 #[derive(Clone, Debug)]
@@ -41,6 +43,11 @@ impl Clock {
             }
             Self::Manual(clock) => clock.timeout_at(deadline, future).await,
         }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self, Self::Manual(_))
     }
 
     pub(crate) fn is_same_as(&self, other: &Clock) -> bool {

@@ -54,6 +54,6 @@ fn set_anchor(count: u64) -> Now {
     now
 }
 
-fn unix_time() -> Micros {
+pub(crate) fn unix_time() -> Micros {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros
 }

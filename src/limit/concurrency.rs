@@ -37,7 +37,7 @@ impl Concurrency {
 }
 
 #[derive(Debug)]
-pub(super) struct Slots(u64);
+pub(super) struct Slots(pub(super) u64);
 
 impl Arithmetic for Slots {
     type Usage = u64;

@@ -14,14 +14,14 @@ use crate::{
 };
 
 /// A lockout's checked settings.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FailureRule {
     /// Keeps this lockout's state apart from that of other Layers.
     pub(crate) scope: KeyDigest,
-    window: Window,
-    cooldown: Micros,
+    pub(super) window: Window,
+    pub(super) cooldown: Micros,
     /// The longest cooldown, if cooldowns double.
-    cap: Option<Micros>,
+    pub(super) cap: Option<Micros>,
 }
 
 /// One address's record.
@@ -46,6 +46,19 @@ pub(crate) struct LockHistory {
 pub(crate) enum Access {
     Open { failures_left: u64 },
     Locked { wait: Micros },
+}
+
+/// What can happen to a record.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Change {
+    /// A request that was let in at `admitted` has failed.
+    Count {
+        admitted: Tick,
+    },
+    Lock {
+        until: Tick,
+    },
+    Lift,
 }
 
 impl FailureRule {
@@ -75,15 +88,29 @@ impl FailureRule {
         match record.locks.locked_until.since(now) {
             0 => {
                 let count = self.window.used(&record.hits, Moment::at(now));
-                Access::Open { failures_left: self.window.limit.saturating_sub(count).max(1) }
+                Access::Open { failures_left: self.failures_left(count) }
             }
             wait => Access::Locked { wait },
         }
     }
 
-    /// Counts the failure of a request that was let in at `admitted`.
-    /// Returns the cooldown if this locks the address.
-    pub(crate) fn count(&self, record: &mut Failures, now: Tick, admitted: Tick) -> Option<Micros> {
+    /// A count can be past a threshold that has been lowered. It takes one more failure to lock.
+    #[inline]
+    pub(crate) fn failures_left(&self, count: u64) -> u64 {
+        self.window.limit.saturating_sub(count).max(1)
+    }
+
+    /// Returns the cooldown if the change is a failure that locks the address.
+    pub(crate) fn apply(&self, record: &mut Failures, now: Tick, change: Change) -> Option<Micros> {
+        match change {
+            Change::Count { admitted } => return self.count(record, now, admitted),
+            Change::Lock { until } => record.lock(until),
+            Change::Lift => record.lift(now),
+        }
+        None
+    }
+
+    fn count(&self, record: &mut Failures, now: Tick, admitted: Tick) -> Option<Micros> {
         if admitted < record.locks.counted_from {
             return None;
         }
@@ -107,13 +134,16 @@ impl FailureRule {
     }
 
     pub(crate) fn expires_at(&self, record: &Failures) -> Tick {
-        // A record outlives its lock, to know late verdicts and repeat offenders.
-        let memory = self.window.length.max(self.cap.unwrap_or(0));
         let lock_forgotten = match record.locks.counted_from {
             Tick(0) => Tick(0),
-            ended => ended.plus(memory),
+            ended => ended.plus(self.memory()),
         };
         self.window.expires_at(&record.hits, Moment::default()).max(lock_forgotten)
+    }
+
+    /// How long a record outlives its lock, to know late verdicts and repeat offenders.
+    pub(super) fn memory(&self) -> Micros {
+        self.window.length.max(self.cap.unwrap_or(0))
     }
 
     /// An address that stays unlocked for as long as the cap is a first offender again.
@@ -138,11 +168,11 @@ impl Failures {
         Self { hits: Hits::NONE, locks }
     }
 
-    pub(crate) fn lock(&mut self, until: Tick) {
+    fn lock(&mut self, until: Tick) {
         *self = Self::after(LockHistory { locked_until: until, counted_from: until, ..self.locks });
     }
 
-    pub(crate) fn lift(&mut self, now: Tick) {
+    fn lift(&mut self, now: Tick) {
         *self = Self::after(LockHistory { counted_from: now, ..LockHistory::NONE });
     }
 

@@ -48,15 +48,15 @@ impl FixedWindow {
 
 #[derive(Debug)]
 pub(super) struct Fixed {
-    limit: u64,
-    length: Micros,
+    pub(super) limit: u64,
+    pub(super) length: Micros,
 }
 
 /// A key's last window. One in which nothing is used is closed, so a refund can undo its opening.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Opening {
-    at: Tick,
-    used: u64,
+    pub(super) at: Tick,
+    pub(super) used: u64,
 }
 
 impl Arithmetic for Fixed {

@@ -8,6 +8,8 @@ mod credits;
 mod failures;
 mod fixed_window;
 mod options;
+#[cfg(feature = "redis")]
+mod remote;
 mod rule;
 mod sliding_window;
 mod statuses;
@@ -17,6 +19,8 @@ mod usage_cap;
 use std::time::Duration;
 
 use self::options::Options;
+#[cfg(feature = "redis")]
+pub(crate) use self::remote::{Reading, Recipe};
 #[cfg(feature = "persist")]
 pub(crate) use self::usage_cap::PeriodUsage;
 pub use self::{
@@ -25,7 +29,7 @@ pub use self::{
 };
 pub(crate) use self::{
     credits::Balance,
-    failures::{Access, FailureRule, Failures, LockHistory},
+    failures::{Access, Change, FailureRule, Failures, LockHistory},
     rule::{Class, Fit, Rule, Standing, State, room},
 };
 use crate::{
@@ -63,8 +67,14 @@ impl Moment {
     }
 }
 
+impl From<Moment> for Now {
+    fn from(Moment { tick, unix, .. }: Moment) -> Self {
+        Self { tick, unix }
+    }
+}
+
 /// How a limit describes itself.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Terms {
     /// Its kind and period, such as `window-3600s`. State means nothing under another shape.
     shape: String,

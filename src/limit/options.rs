@@ -132,6 +132,8 @@ impl Limit {
             is_metered: options.is_metered,
             refund_on,
             algorithm,
+            #[cfg(feature = "redis")]
+            share: Default::default(),
         })
     }
 }

@@ -63,6 +63,9 @@ pub(crate) struct Rule {
     /// The HTTP statuses that give the charge back.
     pub(crate) refund_on: Statuses,
     pub(super) algorithm: Algorithm,
+    /// One instance's part of this limit, once an outage has called for it.
+    #[cfg(feature = "redis")]
+    pub(super) share: std::sync::OnceLock<std::sync::Arc<Rule>>,
 }
 
 #[derive(Debug)]
@@ -112,7 +115,7 @@ pub(crate) struct Standing {
     /// More than the capacity, in an overdraft.
     pub(crate) used: u64,
     /// The time until one more unit is free: zero if all are, and the maximum if time frees none.
-    rises_in: Micros,
+    pub(super) rises_in: Micros,
 }
 
 /// Evaluates `$body` with `$limit` and `$usage` bound to the concrete algorithm and its state.
@@ -141,6 +144,12 @@ impl Rule {
             Algorithm::Cap(_) => State::Cap(PeriodUsage::NONE),
             Algorithm::Credits(_) => State::Credits(Balance::NONE),
         }
+    }
+
+    /// The most units that can ever pass at once. Credits have no such bound.
+    pub(crate) fn capacity(&self) -> Option<u64> {
+        let state = Some(self.new_state()).filter(|_| self.class != Class::Credits)?;
+        Some(with_kind!(self, &state, |limit, usage| limit.capacity(usage)))
     }
 
     /// What a request of this `cost` is charged. It takes one slot, whatever it costs.

@@ -61,9 +61,9 @@ impl From<governor::Quota> for TokenBucket {
 /// Nothing is ever rounded, so nothing drifts.
 #[derive(Debug)]
 pub(super) struct Bucket {
-    burst: u64,
-    parts_per_token: u64,
-    parts_per_micro: u64,
+    pub(super) burst: u64,
+    pub(super) parts_per_token: u64,
+    pub(super) parts_per_micro: u64,
 }
 
 /// The parts that were missing from a full bucket at one moment.
@@ -111,7 +111,7 @@ impl Bucket {
     }
 
     #[inline]
-    fn parts(&self, tokens: u64) -> u128 {
+    pub(super) fn parts(&self, tokens: u64) -> u128 {
         u128::from(tokens) * u128::from(self.parts_per_token)
     }
 
@@ -185,7 +185,7 @@ impl Debt {
     const MAX_PARTS: u128 = (1 << 96) - 1;
 
     #[inline]
-    fn new(at: Tick, parts: u128) -> Self {
+    pub(super) fn new(at: Tick, parts: u128) -> Self {
         let parts = parts.min(Self::MAX_PARTS);
         Self { at, low: parts as u64, high: (parts >> 64) as u32 }
     }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// How long a finished period is remembered, so that a clock which steps back does not reopen it.
-const MEMORY: Micros = 32 * DAY;
+pub(super) const MEMORY: Micros = 32 * DAY;
 
 /// At most `cap` in each calendar day or month.
 ///
@@ -85,9 +85,9 @@ impl UsageCap {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Cap {
-    limit: u64,
+    pub(super) limit: u64,
     time_zone: TimeZone,
     /// `None` for a daily cap.
     billing_day: Option<u8>,
@@ -107,6 +107,12 @@ pub(crate) struct PeriodUsage {
 }
 
 impl Cap {
+    /// The end of the period that `now` is in, in minutes since the Unix epoch.
+    pub(super) fn end_minute(&self, now: Moment) -> u32 {
+        let end = self.next_start(now).and_then(|start| start.div_ceil(MINUTE).try_into().ok());
+        end.unwrap_or(u32::MAX)
+    }
+
     /// The next midnight that starts a period. `None` past the year 9999.
     #[cold]
     fn next_start(&self, now: Moment) -> Option<Micros> {
@@ -151,13 +157,7 @@ impl Arithmetic for Cap {
     #[inline]
     fn commit(&self, usage: &mut PeriodUsage, now: Moment, cost: u64) {
         if now.unix >= usage.end() {
-            let end_minute =
-                self.next_start(now).and_then(|start| start.div_ceil(MINUTE).try_into().ok());
-            *usage = PeriodUsage {
-                since: usage.end(),
-                used: 0,
-                end_minute: end_minute.unwrap_or(u32::MAX),
-            };
+            *usage = PeriodUsage { since: usage.end(), used: 0, end_minute: self.end_minute(now) };
         }
         usage.used = add_units(usage.used, cost);
     }

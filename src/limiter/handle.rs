@@ -11,15 +11,16 @@ use std::sync::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Allowance, Context, Direct, LimiterBuilder, Permit, Policy, RuleSet, builder::Alone,
-    rulebook::Rulebook,
+    Account, Admission, Allowance, Context, Direct, LimiterBuilder, Order, Permit, Policy, RuleSet,
+    builder::Alone, rulebook::Rulebook,
 };
 use crate::{
     BuildError, KeyDigest, KeyValue, Refusal, Store, StoreError, TopUp, TopUpError,
-    decision::Report,
+    decision::Answer,
     key::Endpoint,
     limit::{Class, Moment, Rule},
-    reply::Voice,
+    reply::{Subject, Voice},
+    store::Namespace,
 };
 
 /// Limits without a Layer: for jobs, WebSocket messages, support tools, and handlers whose auth
@@ -52,7 +53,7 @@ pub struct Limiter {
 #[derive(Debug)]
 struct Shared {
     context: Arc<Context>,
-    /// The original's one set of limits, if it has only one and that needs no tabs.
+    /// The original's one set of limits, if it has only one and that is simple.
     simple: Option<Arc<RuleSet>>,
     is_replaced: AtomicBool,
     original: Arc<Rulebook>,
@@ -86,7 +87,7 @@ impl Limiter {
     /// Charges `key` one unit under every limit, or refuses and charges nothing.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
-        self.charge(key.into(), 1)
+        self.charge(key.into(), 1).get().await
     }
 
     /// Charges `key` `cost` units under every limit, or refuses and charges nothing.
@@ -96,7 +97,7 @@ impl Limiter {
         key: impl Into<KeyValue<'a>>,
         cost: u64,
     ) -> Result<Permit, Refusal> {
-        self.charge(key.into(), cost)
+        self.charge(key.into(), cost).get().await
     }
 
     /// Where `key` stands under each of the plan's limits, or with a [`route`](Self::route), under
@@ -106,25 +107,21 @@ impl Limiter {
         key: impl Into<KeyValue<'a>>,
     ) -> Result<Vec<Allowance>, StoreError> {
         let key = self.digest(key);
-        Ok(self.with_rulebook(|book| {
-            let rules = self.rules_in_view(book).unwrap_or(&book.plan(None).all);
-            let standings = self.store().standings(key, rules, self.now(self.billing_day));
-            rules
-                .iter()
-                .zip(standings)
-                .map(|(rule, standing)| Allowance::new(rule, standing))
-                .collect()
-        }))
+        let rules = self.with_rulebook(|book| {
+            Arc::clone(self.rules_in_view(book).unwrap_or(&book.plan(None).all))
+        });
+        let standings = self.namespace().standings(key, &rules, self.now(self.billing_day)).await?;
+        let allowance = |(rule, standing)| Allowance::new(rule, standing);
+        Ok(rules.iter().zip(standings).map(allowance).collect())
     }
 
     /// Forgives what `key` has used under the chosen plan or route, or with neither, under all.
     /// Credits and held slots stay as they are.
     pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
         let key = self.digest(key);
-        self.with_rulebook(|book| {
-            self.store().reset(key, self.rules_in_view(book).unwrap_or(&book.all), self.now(None))
-        });
-        self.store().flush().await
+        let rules =
+            self.with_rulebook(|book| Arc::clone(self.rules_in_view(book).unwrap_or(&book.all)));
+        self.namespace().reset(key, &rules, self.now(None)).await
     }
 
     /// Adds `amount` to the key's [`Credits`](crate::Credits), and returns once that is stored.
@@ -141,19 +138,19 @@ impl Limiter {
             return Err(TopUpError::EmptyId);
         }
         let key = Some(key.into()).filter(|key| !key.is_empty()).ok_or(TopUpError::EmptyKey)?;
-        let (key, receipt) = (self.digest(key), self.shared.context.namespace.top_up_scope(id));
+        let key = self.digest(key);
         let rule = self.with_rulebook(|book| {
             // A payment can come before the change of plan that it pays for.
-            let chosen = self.rules_in_view(book).map_or(Err(TopUpError::NoCredits), only_credits);
+            let chosen = self
+                .rules_in_view(book)
+                .map_or(Err(TopUpError::NoCredits), |rules| only_credits(rules));
             if matches!(chosen, Err(TopUpError::NoCredits)) {
                 only_credits(&book.all)
             } else {
                 chosen
             }
         })?;
-        let top_up = self.store().top_up(key, &rule, receipt, amount, self.now(None))?;
-        self.store().flush().await?;
-        Ok(top_up)
+        self.namespace().top_up(key, &rule, id, amount, self.now(None)).await
     }
 
     /// Puts `policy` in force at once, for the Layer and every handle. Usage carries over.
@@ -173,7 +170,12 @@ impl Limiter {
     /// The store that holds this limiter's state.
     #[inline]
     pub fn store(&self) -> &Store {
-        &self.shared.context.namespace.store
+        &self.namespace().store
+    }
+
+    #[inline]
+    fn namespace(&self) -> &Namespace {
+        &self.shared.context.namespace
     }
 
     pub(super) fn new(context: Context, policy: Policy) -> Result<Self, BuildError> {
@@ -181,7 +183,7 @@ impl Limiter {
         let original = Arc::new(Rulebook::new(policy, &context, false)?);
         let shared = Shared {
             context,
-            simple: original.only_rules().filter(|set| !set.needs_tab).cloned(),
+            simple: original.only_rules().filter(|set| set.is_simple()).cloned(),
             is_replaced: AtomicBool::new(false),
             current: ArcSwap::new(Arc::clone(&original)),
             original,
@@ -195,19 +197,19 @@ impl Limiter {
     }
 
     #[inline(always)]
-    fn charge(&self, key: KeyValue<'_>, cost: u64) -> Result<Permit, Refusal> {
+    fn charge(&self, key: KeyValue<'_>, cost: u64) -> Answer<Result<Permit, Refusal>> {
         let now = self.now(self.billing_day);
         let digest = self.digest_of(&key);
         let subject = || Direct {
             digest,
-            account: self.shared.context.traits.keys_are_loggable.then_some(&key),
+            account: self.shared.context.traits.keys_are_loggable.then_some(Account::Key(&key)),
         };
         match self.simple_rules() {
-            Some(set) => match set.charge(digest, now, cost, None) {
+            Some(set) => Answer::Now(match set.charge_simply(digest, now, cost, None) {
                 Ok(_) => Ok(Permit(None)),
                 Err(denial) => Err(set.refuse(&set.rules, denial, now, &subject())),
-            },
-            None => self.charge_by_policy(&subject(), now, cost),
+            }),
+            None => self.charge_by_policy(&subject(), Order { key: digest, now, cost }),
         }
     }
 
@@ -215,20 +217,25 @@ impl Limiter {
     fn charge_by_policy(
         &self,
         subject: &Direct<'_>,
-        now: Moment,
-        cost: u64,
-    ) -> Result<Permit, Refusal> {
-        let admission = self.with_rulebook(|book| {
-            self.rule_set(book).admit(
-                subject.digest,
-                now,
-                cost,
-                subject,
-                &mut Report::default(),
-                false,
-            )
-        })?;
-        Ok(Permit(admission.tab))
+        order: Order,
+    ) -> Answer<Result<Permit, Refusal>> {
+        let permit = |admission: Admission| Permit(admission.tab);
+        self.with_rulebook(|book| {
+            let set = self.rule_set(book);
+            match set.charge(order, false) {
+                Answer::Now(ruling) => {
+                    Answer::Now(set.conclude(order, ruling, subject).map(permit))
+                }
+                Answer::Later(ruling) => {
+                    let (set, account) = (Arc::clone(set), subject.account().map(Account::Text));
+                    Answer::Later(Box::pin(async move {
+                        let ruling = ruling.await;
+                        set.conclude(order, ruling, &Direct { digest: order.key, account })
+                            .map(permit)
+                    }))
+                }
+            }
+        })
     }
 
     fn rule_set<'a>(&self, book: &'a Rulebook) -> &'a Arc<RuleSet> {
@@ -236,7 +243,7 @@ impl Limiter {
     }
 
     /// The limits of this handle's route or plan, if it has chosen either.
-    fn rules_in_view<'a>(&self, book: &'a Rulebook) -> Option<&'a [Arc<Rule>]> {
+    fn rules_in_view<'a>(&self, book: &'a Rulebook) -> Option<&'a Arc<[Arc<Rule>]>> {
         match (&self.route, &self.plan) {
             (Some(_), _) => Some(&self.rule_set(book).rules),
             (None, Some(plan)) => Some(&book.plan(Some(plan)).all),
@@ -244,7 +251,7 @@ impl Limiter {
         }
     }
 
-    /// The limits of every request, if all have the same and none needs a tab.
+    /// The limits of every request, if all have the same and they are simple.
     #[inline(always)]
     pub(crate) fn simple_rules(&self) -> Option<&RuleSet> {
         self.shared.simple.as_deref().filter(|_| !self.shared.is_replaced.load(Acquire))

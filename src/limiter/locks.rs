@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     ClientAddr, KeyDigest, Store, StoreError,
     clock::Clock,
-    limit::{Access, FailureRule, Failures},
+    decision::{Answer, Footing},
+    limit::{Access, Change, FailureRule},
     log_budget::LogBudget,
     store::Namespace,
-    time::{CENTURY, Now, SECOND, Tick, micros, whole_seconds},
+    time::{CENTURY, Micros, Now, SECOND, Tick, micros, whole_seconds},
 };
 
 /// An operator's handle on a lockout, from [`LockoutLayer::locks`](crate::LockoutLayer::locks).
@@ -61,7 +62,7 @@ impl Locks {
 
     /// Every lock in force, by address.
     pub async fn list(&self) -> Result<Vec<Lock>, StoreError> {
-        let mut locks = self.store().locks(&self.0.rule, self.now().tick);
+        let mut locks = self.0.namespace.locks(&self.0.rule).await?;
         locks.sort_unstable();
         let lock = |(address, wait)| Lock { address, remaining: Duration::from_micros(wait) };
         Ok(locks.into_iter().map(lock).collect())
@@ -74,15 +75,14 @@ impl Locks {
         address: impl Into<ClientAddr>,
         duration: Duration,
     ) -> Result<(), StoreError> {
-        let span = micros(duration).min(CENTURY);
-        self.update(address.into(), |record, now| record.lock(now.plus(span)));
-        self.store().flush().await
+        let now = self.now();
+        let until = now.tick.plus(micros(duration).min(CENTURY));
+        self.change(address.into(), now, Change::Lock { until }).await
     }
 
     /// Lets `address` in again, and forgets its failures and earlier locks.
     pub async fn lift(&self, address: impl Into<ClientAddr>) -> Result<(), StoreError> {
-        self.update(address.into(), Failures::lift);
-        self.store().flush().await
+        self.change(address.into(), self.now(), Change::Lift).await
     }
 
     /// The store that holds the locks.
@@ -93,21 +93,43 @@ impl Locks {
 
     #[inline]
     pub(crate) fn digest(&self, address: ClientAddr) -> KeyDigest {
-        // No caller's text is ever under a lockout's scope, so the quicker form is safe.
-        address.with_bytes(|bytes| self.store().digester().text(bytes))
+        self.0.namespace.digest_of(address)
+    }
+
+    /// Brings what [`access`](Self::access) knows of an address up to date.
+    #[inline]
+    pub(crate) fn look_up(&self, address: (KeyDigest, ClientAddr), now: Now) -> Answer<Footing> {
+        self.0.namespace.look_up(address, &self.0.rule, now)
     }
 
     #[inline]
     pub(crate) fn access(&self, address: KeyDigest, now: Now) -> Access {
-        self.store().access(address, &self.0.rule, now)
+        self.0.namespace.access(address, &self.0.rule, now)
     }
 
-    /// Counts the failure of a request that was let in at `admitted`.
-    pub(crate) fn count_failure(&self, address: ClientAddr, admitted: Tick) {
-        let cooldown = self.update(address, |record, now| self.0.rule.count(record, now, admitted));
-        if let Some(cooldown) = cooldown
-            && self.0.warnings.take(self.now().tick)
-        {
+    /// Counts the failure of a request that was let in at `admitted`, and keeps `slot` until it is
+    /// in the count.
+    pub(crate) fn count_failure(
+        &self,
+        address: ClientAddr,
+        admitted: Tick,
+        slot: impl Send + 'static,
+    ) {
+        let locks = self.clone();
+        let then = move |cooldown: Option<Micros>| {
+            drop(slot);
+            cooldown.into_iter().for_each(|cooldown| locks.log_lock(address, cooldown));
+        };
+        self.0.namespace.count_failure(
+            (self.digest(address), address),
+            &self.0.rule,
+            admitted,
+            then,
+        );
+    }
+
+    fn log_lock(&self, address: ClientAddr, cooldown: Micros) {
+        if self.0.warnings.take(self.now().tick) {
             let (layer, seconds) = (&self.0.namespace.name, whole_seconds(cooldown));
             let message =
                 if self.0.is_shadow { "address would be locked out" } else { "address locked out" };
@@ -131,9 +153,14 @@ impl Locks {
         self.clock().now()
     }
 
-    fn update<T>(&self, address: ClientAddr, update: impl FnOnce(&mut Failures, Tick) -> T) -> T {
-        let (address, now) = (address.grouped(self.0.ipv6_prefix), self.now());
-        let update = |record: &mut Failures| update(record, now.tick);
-        self.store().update_failures((self.digest(address), address), &self.0.rule, now, update)
+    async fn change(
+        &self,
+        address: ClientAddr,
+        now: Now,
+        change: Change,
+    ) -> Result<(), StoreError> {
+        let address = address.grouped(self.0.ipv6_prefix);
+        let address = (self.digest(address), address);
+        self.0.namespace.change_record(address, &self.0.rule, now, change).await
     }
 }

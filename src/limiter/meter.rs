@@ -44,7 +44,7 @@ impl Meter {
     pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
         let mut made = SmallVec::<[_; 1]>::new();
         for tab in &self.tabs {
-            match tab.reserve(units) {
+            match tab.reserve(units).await {
                 Ok(reservation) => made.push((tab, reservation)),
                 Err(refusal) => {
                     made.into_iter().for_each(|(tab, reservation)| tab.cancel(reservation));

@@ -21,7 +21,7 @@ pub use self::{
     policy::{Plan, Policy},
 };
 pub(crate) use self::{
-    rule_set::{Admission, RuleSet},
+    rule_set::{Admission, Order, RuleSet},
     rulebook::Rulebook,
     tab::{OpenTab, Outcome},
 };
@@ -59,7 +59,13 @@ impl Context {
 /// A caller that is known only by its key, with no request at hand.
 struct Direct<'a> {
     digest: KeyDigest,
-    account: Option<&'a KeyValue<'a>>,
+    account: Option<Account<'a>>,
+}
+
+/// A key that may be logged. It is copied only to outlast a wait.
+enum Account<'a> {
+    Key(&'a KeyValue<'a>),
+    Text(String),
 }
 
 impl Subject for Direct<'_> {
@@ -72,7 +78,10 @@ impl Subject for Direct<'_> {
     }
 
     fn account(&self) -> Option<String> {
-        self.account.map(KeyValue::reveal)
+        self.account.as_ref().map(|account| match account {
+            Account::Key(key) => key.reveal(),
+            Account::Text(text) => text.clone(),
+        })
     }
 
     fn key(&self) -> Option<KeyDigest> {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::{Context, OpenTab};
 use crate::{
-    KeyDigest, Refusal, Store,
-    decision::{Correction, Decision, Denial, Report, Shortfall},
+    KeyDigest, Refusal,
+    decision::{Answer, Correction, Decision, Denial, Report, Ruling, Shortfall, Standings},
     limit::{Class, Moment, Rule},
     registry::{Registry, Ticket},
     reply::{Breach, Subject, Voice},
-    store::Charge,
-    time::Tick,
+    store::{Charge, Namespace},
+    time::{Micros, Tick},
 };
 
 static RULE_SETS: Registry<RuleSet> = Registry::new();
@@ -23,15 +23,26 @@ pub(crate) struct RuleSet {
     pub(crate) rules: Arc<[Arc<Rule>]>,
     pub(super) metered: Arc<[Arc<Rule>]>,
     /// Whether a request's charge has to be kept track of until the request is over.
-    pub(crate) needs_tab: bool,
+    needs_tab: bool,
     has_shadows: bool,
     pub(crate) ticket: Ticket,
+}
+
+/// A charge as it is asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Order {
+    pub(crate) key: KeyDigest,
+    pub(crate) now: Moment,
+    pub(crate) cost: u64,
 }
 
 /// A charge that went through.
 pub(crate) struct Admission {
     pub(crate) stamp: Tick,
     pub(crate) tab: Option<OpenTab>,
+    /// Empty unless they were wanted and are known.
+    pub(crate) standings: Standings,
+    pub(crate) unix: Micros,
 }
 
 impl RuleSet {
@@ -68,37 +79,47 @@ impl RuleSet {
         self.rules.iter().any(|rule| !rule.is_shadow)
     }
 
-    /// All that a set without tabs needs.
+    /// Whether [`charge_simply`](Self::charge_simply) is all that a request needs.
+    pub(super) fn is_simple(&self) -> bool {
+        !self.needs_tab && self.namespace().is_local()
+    }
+
     #[inline(always)]
-    pub(crate) fn charge(
+    pub(crate) fn charge_simply(
         &self,
         key: KeyDigest,
         now: Moment,
         cost: u64,
         report: Option<&mut Report>,
     ) -> Decision {
-        self.store().charge(&Charge { key, rules: &self.rules, now, cost }, report)
+        self.namespace().charge_locally(&Charge { key, rules: &self.rules, now, cost }, report)
     }
 
-    /// Charges any set. `report` has the standings afterwards if they are wanted.
+    /// Charges any set. The ruling must go to [`conclude`](Self::conclude) as soon as it comes.
     #[inline(always)]
-    pub(crate) fn admit(
-        self: &Arc<Self>,
-        key: KeyDigest,
-        now: Moment,
-        cost: u64,
-        subject: &impl Subject,
-        report: &mut Report,
+    pub(crate) fn charge(
+        &self,
+        Order { key, now, cost }: Order,
         wants_standings: bool,
+    ) -> Answer<Ruling> {
+        let charge = Charge { key, rules: &self.rules, now, cost };
+        self.namespace().charge(&charge, wants_standings || self.has_shadows)
+    }
+
+    #[inline(always)]
+    pub(crate) fn conclude(
+        self: &Arc<Self>,
+        Order { key, now, cost }: Order,
+        Ruling { decision, report, unix }: Ruling,
+        subject: &impl Subject,
     ) -> Result<Admission, Refusal> {
-        let reports = wants_standings || self.has_shadows;
-        let decision = self.charge(key, now, cost, reports.then_some(report));
+        let now = Moment { unix, ..now };
         let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
         let tab = self.needs_tab.then(|| {
-            self.note_spared(&self.rules, report, now, subject);
-            OpenTab::new(Arc::clone(self), key, now.not_before(stamp), cost, report)
+            self.note_spared(&self.rules, &report, now, subject);
+            OpenTab::new(Arc::clone(self), key, Moment { tick: stamp, ..now }, cost, &report)
         });
-        Ok(Admission { stamp, tab })
+        Ok(Admission { stamp, tab, standings: report.standings, unix })
     }
 
     /// Logs what the shadow limits among `rules` would have refused.
@@ -137,12 +158,12 @@ impl RuleSet {
         let (stamp, delta) = (Moment::at(stamp), 0_i64.saturating_sub_unsigned(units));
         let corrections: smallvec::SmallVec<[_; 4]> =
             self.rules.iter().map(|rule| Correction { rule, stamp, delta }).collect();
-        self.store().settle(key, self.context.now(None), &corrections);
+        self.namespace().settle(key, self.context.now(None), &corrections);
     }
 
     #[inline]
-    pub(super) fn store(&self) -> &Store {
-        &self.context.namespace.store
+    pub(super) fn namespace(&self) -> &Namespace {
+        &self.context.namespace
     }
 
     #[inline]

@@ -19,7 +19,7 @@ pub(crate) struct Rulebook {
     default: PlanRules,
     plans: HashMap<String, PlanRules>,
     /// Every limit of every plan, once for each state.
-    pub(super) all: Vec<Arc<Rule>>,
+    pub(super) all: Arc<[Arc<Rule>]>,
 }
 
 #[derive(Debug)]
@@ -28,7 +28,7 @@ pub(crate) struct PlanRules {
     base: Arc<RuleSet>,
     routes: Option<RouteTable<Arc<RuleSet>>>,
     /// Every limit of this plan, once for each state.
-    pub(super) all: Vec<Arc<Rule>>,
+    pub(super) all: Arc<[Arc<Rule>]>,
 }
 
 impl Rulebook {
@@ -46,7 +46,7 @@ impl Rulebook {
         }
         let compile = |name, plan| Compiler { context, plan: name, is_replacement }.plan(plan);
         let default = compile(None, policy.default)?;
-        let mut all = default.all.clone();
+        let mut all = default.all.to_vec();
         let mut plans = HashMap::with_capacity(policy.plans.len());
         for (name, plan) in policy.plans {
             let rules = compile(Some(name.as_str().into()), plan)
@@ -128,7 +128,7 @@ impl Compiler<'_> {
         })?;
         if rule.class.is_durable() && !namespace.is_store_chosen {
             let problem = format!(
-                "a restart would erase {:?}; name a store with `.store(..)`: a FileStore, or a MemoryStore if that is acceptable",
+                "a restart would erase {:?}; name a store with `.store(..)`: a FileStore, a RedisStore, or a MemoryStore if that is acceptable",
                 rule.name,
             );
             return Err(BuildError::new("store", problem));
@@ -151,8 +151,8 @@ impl Compiler<'_> {
     }
 }
 
-fn distinct(mut rules: Vec<Arc<Rule>>) -> Vec<Arc<Rule>> {
+fn distinct(mut rules: Vec<Arc<Rule>>) -> Arc<[Arc<Rule>]> {
     let mut scopes = HashSet::new();
     rules.retain(|rule| scopes.insert(rule.scope));
-    rules
+    rules.into()
 }

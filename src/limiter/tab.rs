@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::{Direct, Meter, RuleSet};
 use crate::{
     KeyDigest, Refusal,
-    decision::{Correction, Obstacle, Report, Shortfall, Standings},
-    limit::{Class, MAX_COUNT, Moment, Rule, Standing},
+    decision::{Correction, Obstacle, Report, Ruling, Shortfall, Standings},
+    limit::{Class, MAX_COUNT, Moment, Rule},
     store::Charge,
 };
 
@@ -36,7 +36,8 @@ pub(crate) struct OpenTab(Arc<Tab>);
 pub(super) struct Tab {
     set: Arc<RuleSet>,
     key: KeyDigest,
-    billing_day: Option<u8>,
+    /// That of the admission.
+    stamp: Moment,
     books: Mutex<Books>,
 }
 
@@ -68,6 +69,15 @@ struct Account {
     charges: SmallVec<[(Moment, u64); 1]>,
 }
 
+/// A further charge to the metered limits, which brings a request to `total`.
+#[derive(Clone, Copy)]
+struct Extra {
+    units: u64,
+    total: u64,
+    /// What the request will be let off if this is refused. The caller is told of that much more room.
+    waived: u64,
+}
+
 /// What is needed to take a reservation back.
 pub(super) struct Reservation {
     reserved: u64,
@@ -92,7 +102,7 @@ impl OpenTab {
             accounts: set.rules.iter().enumerate().map(account).collect(),
             is_closed: false,
         };
-        Self(Arc::new(Tab { set, key, billing_day: stamp.billing_day, books: Mutex::new(books) }))
+        Self(Arc::new(Tab { set, key, stamp, books: Mutex::new(books) }))
     }
 
     pub(crate) fn rule_set(&self) -> &RuleSet {
@@ -146,54 +156,56 @@ impl Drop for OpenTab {
 
 impl Tab {
     /// Makes sure that `units` more than are reserved or used so far are paid for.
-    pub(super) fn reserve(&self, units: u64) -> Result<Reservation, Refusal> {
-        let Books { bill, accounts, .. } = &mut *self.books.lock();
-        let before = bill.reserved.unwrap_or(0);
-        let total = before.max(bill.added.unwrap_or(0)).saturating_add(units);
-        let charged = total.saturating_sub(self.held(accounts));
-        if charged > 0 {
-            let is_first = bill.reserved.is_none() && bill.added.is_none();
-            self.charge(accounts, charged, total, if is_first { total - charged } else { 0 })?;
+    ///
+    /// The books are open while the store answers, so they are read again afterwards.
+    pub(super) async fn reserve(&self, units: u64) -> Result<Reservation, Refusal> {
+        let (mut charged, mut is_all_spared) = (0, false);
+        loop {
+            let extra = {
+                let Books { bill, accounts, .. } = &mut *self.books.lock();
+                let before = bill.reserved.unwrap_or(0);
+                let total = before.max(bill.added.unwrap_or(0)).saturating_add(units);
+                let held = self.held(accounts);
+                if held >= total || is_all_spared {
+                    bill.reserved = Some(total);
+                    return Ok(Reservation { reserved: total - before, charged });
+                }
+                let is_first = bill.reserved.is_none() && bill.added.is_none();
+                Extra { units: total - held, total, waived: if is_first { held } else { 0 } }
+            };
+            let (rules, now) = (&self.set.metered, self.set.context.now(self.stamp.billing_day));
+            let charge = Charge { key: self.key, rules, now, cost: extra.units };
+            let ruling = self.set.namespace().charge(&charge, true).get().await;
+            is_all_spared = ruling.report.spared.len() == rules.len();
+            self.record(extra, ruling, now)?;
+            charged += extra.units;
         }
-        bill.reserved = Some(total);
-        Ok(Reservation { reserved: total - before, charged })
     }
 
-    /// Charges the metered limits `units` more, which brings the request to `total`. If they
-    /// refuse, the request will be let off `waived`, so the caller is told of that much more room.
-    fn charge(
-        &self,
-        accounts: &mut [Account],
-        units: u64,
-        total: u64,
-        waived: u64,
-    ) -> Result<(), Refusal> {
+    fn record(&self, extra: Extra, ruling: Ruling, now: Moment) -> Result<(), Refusal> {
         let (set, rules) = (&self.set, &self.set.metered);
-        let (now, mut report) = (set.context.now(self.billing_day), Report::default());
-        let subject = Direct { digest: self.key, account: None };
-        let decision = set
-            .store()
-            .charge(&Charge { key: self.key, rules, now, cost: units }, Some(&mut report));
-        let stamp = decision.map_err(|mut denial| {
+        let Ruling { decision, report, unix } = ruling;
+        let (now, subject) = (Moment { unix, ..now }, Direct { digest: self.key, account: None });
+        let tick = decision.map_err(|mut denial| {
             // The store saw only a part, and waiting is no use if the whole is too large.
-            let is_too_small = |(rule, standing): (&Arc<Rule>, &Standing)| {
-                !rule.is_shadow && rule.class != Class::Credits && standing.capacity < total
+            let is_too_small = |rule: &Arc<Rule>| {
+                !rule.is_shadow && rule.capacity().is_some_and(|capacity| capacity < extra.total)
             };
-            if let Some(limit) = rules.iter().zip(&denial.standings).position(is_too_small) {
+            if let Some(limit) = rules.iter().position(is_too_small) {
                 denial.shortfall = Shortfall { limit, obstacle: Obstacle::Lasting };
             }
             for standing in &mut denial.standings {
-                standing.used = standing.used.saturating_sub(waived);
+                standing.used = standing.used.saturating_sub(extra.waived);
             }
             set.refuse(rules, denial, now, &subject)
         })?;
 
         set.note_spared(rules, &report, now, &subject);
-        for (limit, account) in self.metered_accounts(accounts).enumerate() {
+        for (limit, account) in self.metered_accounts(&mut self.books.lock().accounts).enumerate() {
             if report.has_spared(limit) {
                 account.is_spared = true;
             } else {
-                account.hold(now.not_before(stamp), units);
+                account.hold(Moment { tick, ..now }, extra.units);
             }
         }
         Ok(())
@@ -255,19 +267,19 @@ impl Tab {
         {
             return;
         }
-        let now = self.set.context.now(self.billing_day);
+        let now = self.set.context.now(self.stamp.billing_day);
         let mut corrections = SmallVec::<[_; 4]>::new();
         for (rule, account) in self.set.rules.iter().zip(accounts) {
             let target = target(rule, account);
             if let Some(more @ 1..) = target.checked_sub(account.held) {
                 account.hold(now, more);
-                corrections.push(Correction { rule, stamp: now, delta: more as i64 });
+                corrections.push(Correction { rule, stamp: self.stamp, delta: more as i64 });
             }
             while let Some((stamp, units)) = account.release_above(target) {
                 corrections.push(Correction { rule, stamp, delta: -(units as i64) });
             }
         }
-        self.set.store().settle(self.key, now, &corrections);
+        self.set.namespace().settle(self.key, now, &corrections);
     }
 }
 

@@ -17,11 +17,12 @@ use super::{
     proofs::Proofs,
 };
 use crate::{
-    Cause, ClientAddr, Locks, Refusal, RequestHead, RequestId,
+    Cause, ClientAddr, KeyDigest, Locks, Refusal, RequestHead, RequestId,
+    decision::{Answer, Footing, Wait},
     key::{Exemptions, NO_PEER_FIX, Resolver},
     limit::Access,
     reply::{Subject, Voice},
-    time::Tick,
+    time::{Now, SECOND, Tick},
 };
 
 pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
@@ -41,8 +42,25 @@ pub(super) struct Lockout {
 pub(super) enum Admission {
     Exempt,
     Watched(Attempt),
+    /// The store has yet to say how the address stands.
+    Asked(Question),
     Queued(Attempt, Place),
     Refused(Refusal),
+}
+
+pub(super) struct Question {
+    lockout: Arc<Lockout>,
+    client: ClientAddr,
+    pub(super) footing: Wait<Footing>,
+}
+
+impl Question {
+    /// Carries on with the request, now that the store has answered.
+    pub(super) fn resume(&self, footing: Footing, request: RequestHead<'_>) -> Admission {
+        let Self { lockout, client, .. } = self;
+        let address = (lockout.locks.digest(*client), *client);
+        lockout.admit_client(footing, address, request, lockout.locks.now())
+    }
 }
 
 impl Lockout {
@@ -63,7 +81,37 @@ impl Lockout {
         }
 
         let now = self.locks.now();
-        let address = self.locks.digest(client.address);
+        let address = (self.locks.digest(client.address), client.address);
+        let footing = match self.locks.look_up(address, now) {
+            Answer::Now(footing) => footing,
+            // Shadow mode delays nobody. It goes by what is known so far.
+            Answer::Later(_) if self.locks.is_shadow() => Footing::Record,
+            Answer::Later(footing) => {
+                let lockout = Arc::clone(self);
+                return Admission::Asked(Question { lockout, client: client.address, footing });
+            }
+        };
+        self.admit_client(footing, address, request, now)
+    }
+
+    #[inline(always)]
+    fn admit_client(
+        self: &Arc<Self>,
+        footing: Footing,
+        (address, client): (KeyDigest, ClientAddr),
+        request: RequestHead<'_>,
+        now: Now,
+    ) -> Admission {
+        match footing {
+            Footing::Record => {}
+            Footing::None if !self.locks.is_shadow() => {
+                let caller = Caller { request, address: Some(client) };
+                let refusal =
+                    self.voice.refuse(Cause::Unavailable, Some(SECOND), &caller, now.tick);
+                return Admission::Refused(refusal);
+            }
+            Footing::Trust | Footing::None => return Admission::Exempt,
+        }
         let guess = match self.guesses.read(request) {
             Ok(guess) => guess,
             Err(fix) => return self.refuse_miswired(fix, request),
@@ -72,12 +120,12 @@ impl Lockout {
             guess.known().map(|credential| self.guesses.claim(credential, address, request));
         let access = self.locks.access(address, now);
         if self.locks.is_shadow() {
-            return self.observe(access, client.address, request, now.tick);
+            return self.observe(access, client, request, now.tick);
         }
         if let Access::Locked { wait } = access {
-            return Admission::Refused(self.refuse(Barred { wait }, client.address, request));
+            return Admission::Refused(self.refuse(Barred { wait }, client, request));
         }
-        let mut attempt = Attempt::new(Arc::clone(self), client.address, claim, now.tick);
+        let mut attempt = Attempt::new(Arc::clone(self), client, claim, now.tick);
         if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
         {
             return Admission::Watched(attempt);
@@ -87,9 +135,7 @@ impl Lockout {
                 attempt.hold(pass);
                 Admission::Watched(attempt)
             }
-            Entry::Now(Err(barred)) => {
-                Admission::Refused(self.refuse(barred, client.address, request))
-            }
+            Entry::Now(Err(barred)) => Admission::Refused(self.refuse(barred, client, request)),
             Entry::Queued(place) => Admission::Queued(attempt, place),
         }
     }

@@ -7,12 +7,13 @@ use parking_lot::Mutex;
 
 use super::{
     Lockout,
-    gate::{Barred, Pass},
+    gate::{Barred, Pass, Place, Turn},
     marker::Listeners,
     proofs::Claim,
 };
 use crate::{
     ClientAddr, Refusal, RequestHead, ResponseBody,
+    decision::Wait,
     reply::{BodyGuard, GrpcCode, is_grpc},
     time::Tick,
 };
@@ -69,6 +70,16 @@ impl Attempt {
         self.hold(pass);
     }
 
+    /// Waits for a place in the gate, and then for any news of the address from other instances.
+    pub(super) fn wait_for(&self, place: Place) -> Wait<Result<Turn, Barred>> {
+        let (locks, client) = (self.lockout.locks.clone(), self.address);
+        Box::pin(async move {
+            let turn = place.wait().await?;
+            locks.look_up((locks.digest(client), client), locks.now()).get().await;
+            Ok(turn)
+        })
+    }
+
     pub(super) fn refuse(&self, barred: Barred, request: RequestHead<'_>) -> Refusal {
         self.lockout.refuse(barred, self.address, request)
     }
@@ -119,11 +130,11 @@ impl Attempt {
             (Verdict::Accepted, Some(claim)) => self.lockout.proofs.insert(claim),
             (Verdict::Failed, claim) => {
                 claim.inspect(|&claim| self.lockout.proofs.remove(claim));
-                self.lockout.locks.count_failure(self.address, self.admitted);
+                // The slot is freed only afterwards, so that the next in the queue meets the new count.
+                self.lockout.locks.count_failure(self.address, self.admitted, self.held.take());
             }
             _ => {}
         }
-        // Only now, so that the next in the queue meets the new count.
         self.held = None;
     }
 }

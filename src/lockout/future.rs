@@ -12,10 +12,11 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
+    admit::{Admission, Question},
     attempt::Attempt,
-    gate::{Barred, Entry, Pass, Place, Turn},
+    gate::{Barred, Entry, Pass, Turn},
 };
-use crate::{Refusal, RequestHead, ResponseBody, readiness};
+use crate::{Refusal, RequestHead, ResponseBody, decision::Wait, readiness};
 
 pin_project! {
     /// The future of [`LockoutService`](super::LockoutService).
@@ -33,14 +34,22 @@ pin_project! {
             future: F,
             attempt: Option<Attempt>,
         },
+        Asking { asking: Option<Box<Asking<S, B>>> },
         Queued { parked: Option<Box<Parked<S, B>>> },
         Refused { response: Box<Response<Bytes>> },
     }
 }
 
-enum Wait {
-    ForGate(Pin<Box<dyn Future<Output = Result<Turn, Barred>> + Send + Sync>>),
+enum Waiting {
+    ForGate(Wait<Result<Turn, Barred>>),
     ForService(Option<Turn>),
+}
+
+/// A request that waits for the store, with the inner service that is ready for it.
+struct Asking<S, B> {
+    inner: S,
+    request: Request<B>,
+    question: Question,
 }
 
 /// A request that waits for the gate, and only then for the inner service.
@@ -48,30 +57,42 @@ struct Parked<S, B> {
     inner: S,
     request: Request<B>,
     attempt: Attempt,
-    wait: Wait,
+    wait: Waiting,
 }
 
-impl<S: Service<Request<B>>, B> LockoutFuture<S, B> {
+impl<S: Service<Request<B>> + Clone, B> LockoutFuture<S, B> {
     /// `inner` must be ready.
+    #[inline(always)]
+    pub(super) fn new(inner: &mut S, request: Request<B>, admission: Admission) -> Self {
+        match admission {
+            Admission::Exempt => Self::forwarded(inner, request, None),
+            Admission::Watched(attempt) => Self::forwarded(inner, request, Some(attempt)),
+            Admission::Asked(question) => {
+                let asking = Asking { inner: readiness::take(inner), request, question };
+                Self { stage: Stage::Asking { asking: Some(Box::new(asking)) } }
+            }
+            Admission::Queued(attempt, place) => {
+                readiness::release(inner);
+                let wait = Waiting::ForGate(attempt.wait_for(place));
+                let parked = Parked { inner: inner.clone(), request, attempt, wait };
+                Self { stage: Stage::Queued { parked: Some(Box::new(parked)) } }
+            }
+            Admission::Refused(refusal) => {
+                readiness::release(inner);
+                Self::refused(refusal, &request)
+            }
+        }
+    }
+
     #[inline]
-    pub(super) fn forwarded(
-        inner: &mut S,
-        mut request: Request<B>,
-        attempt: Option<Attempt>,
-    ) -> Self {
+    fn forwarded(inner: &mut S, mut request: Request<B>, attempt: Option<Attempt>) -> Self {
         if let Some(attempt) = &attempt {
             attempt.listen(request.extensions_mut());
         }
         Self { stage: Stage::Forwarded { future: inner.call(request), attempt } }
     }
 
-    pub(super) fn queued(inner: S, request: Request<B>, attempt: Attempt, place: Place) -> Self {
-        let parked =
-            Parked { inner, request, attempt, wait: Wait::ForGate(Box::pin(place.wait())) };
-        Self { stage: Stage::Queued { parked: Some(Box::new(parked)) } }
-    }
-
-    pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
+    fn refused(refusal: Refusal, request: &Request<B>) -> Self {
         Self {
             stage: Stage::Refused { response: Box::new(refusal.answer(RequestHead::of(request))) },
         }
@@ -83,17 +104,17 @@ impl<S: Service<Request<B>> + Clone, B> Parked<S, B> {
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Result<Pass, Barred>, S::Error>> {
         loop {
             match &mut self.wait {
-                Wait::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
-                    Ok(turn) => self.wait = Wait::ForService(Some(turn)),
+                Waiting::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
+                    Ok(turn) => self.wait = Waiting::ForService(Some(turn)),
                     Err(barred) => return Poll::Ready(Ok(Err(barred))),
                 },
-                Wait::ForService(turn) => {
+                Waiting::ForService(turn) => {
                     ready!(self.inner.poll_ready(cx))?;
                     match turn.take().expect("polled after completion").take() {
                         Entry::Now(outcome) => return Poll::Ready(Ok(outcome)),
                         Entry::Queued(place) => {
                             readiness::release(&mut self.inner);
-                            self.wait = Wait::ForGate(Box::pin(place.wait()));
+                            self.wait = Waiting::ForGate(self.attempt.wait_for(place));
                         }
                     }
                 }
@@ -136,6 +157,14 @@ where
                             Err(error)
                         }
                     });
+                }
+                StageProjection::Asking { asking } => {
+                    let question = &mut asking.as_mut().expect("polled after completion").question;
+                    let footing = ready!(question.footing.as_mut().poll(cx));
+                    let Asking { mut inner, request, question } =
+                        *asking.take().expect("seen above");
+                    let admission = question.resume(footing, RequestHead::of(&request));
+                    self.set(Self::new(&mut inner, request, admission));
                 }
                 StageProjection::Queued { parked } => {
                     let mut waiting = parked.take().expect("polled after completion");

@@ -8,8 +8,8 @@ use std::{
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{Lockout, LockoutFuture, admit::Admission};
-use crate::{RequestHead, ResponseBody, readiness};
+use super::{Lockout, LockoutFuture};
+use crate::{RequestHead, ResponseBody};
 
 /// The service that [`LockoutLayer`](crate::LockoutLayer) makes.
 #[derive(Clone, Debug)]
@@ -39,19 +39,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
-        match self.lockout.admit(RequestHead::of(&request)) {
-            Admission::Exempt => LockoutFuture::forwarded(&mut self.inner, request, None),
-            Admission::Watched(attempt) => {
-                LockoutFuture::forwarded(&mut self.inner, request, Some(attempt))
-            }
-            Admission::Queued(attempt, place) => {
-                readiness::release(&mut self.inner);
-                LockoutFuture::queued(self.inner.clone(), request, attempt, place)
-            }
-            Admission::Refused(refusal) => {
-                readiness::release(&mut self.inner);
-                LockoutFuture::refused(refusal, &request)
-            }
-        }
+        let admission = self.lockout.admit(RequestHead::of(&request));
+        LockoutFuture::new(&mut self.inner, request, admission)
     }
 }

@@ -8,10 +8,10 @@ use super::receipt::{Errand, Receipt, Settlement};
 use crate::{
     Allowance, Cause, ClientAddr, Headers, KeyDigest, KeyValue, Limiter, Meter, Refusal,
     RequestHead, RequestId,
-    decision::{Denial, Report, Standings},
+    decision::{Answer, Denial, Report, Ruling, Wait},
     key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
     limit::Moment,
-    limiter::{Admission, Outcome, RuleSet, Rulebook},
+    limiter::{Admission, Order, Outcome, RuleSet, Rulebook},
     reply::{Snapshot, Subject},
     time::{Now, Tick},
 };
@@ -39,10 +39,23 @@ pub(super) struct Options {
     pub(super) exposes_allowance: bool,
 }
 
+/// Why a request does not go straight in.
+pub(super) enum Halt {
+    Refused(Refusal),
+    Asked(Box<Question>),
+}
+
+/// A charge that the store has yet to rule on.
+pub(super) struct Question {
+    set: Arc<RuleSet>,
+    order: Order,
+    pub(super) ruling: Wait<Ruling>,
+}
+
 impl RateLimit {
     /// Charges the request. One that is exempt, or has no limits, gets no receipt.
     #[inline(always)]
-    pub(super) fn admit<B>(&self, request: &mut Request<B>) -> Result<Option<Receipt>, Refusal> {
+    pub(super) fn admit<B>(&self, request: &mut Request<B>) -> Result<Option<Receipt>, Halt> {
         if !self.exemptions.is_empty() && self.is_exempt(RequestHead::of(request))? {
             return Ok(None);
         }
@@ -58,21 +71,17 @@ impl RateLimit {
             return self.admit_by_policy(request, key, now);
         };
         let charged = match self.headers {
-            None => set.charge(key, now, 1, None).map(|stamp| (stamp, None)),
-            Some(headers) => {
-                charge_with_headers(set, key, Now { tick: now.tick, unix: now.unix }, headers)
-            }
+            None => set.charge_simply(key, now, 1, None).map(|stamp| (stamp, None)),
+            Some(headers) => charge_with_headers(set, key, now.into(), headers),
         };
         match charged {
             Ok((stamp, errand)) => {
                 Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable: 1, errand }))
             }
-            Err(denial) => Err(set.refuse(
-                &set.rules,
-                denial,
-                now,
-                &self.caller(RequestHead::of(request), Some(key)),
-            )),
+            Err(denial) => {
+                let caller = self.caller(RequestHead::of(request), Some(key));
+                Err(set.refuse(&set.rules, denial, now, &caller).into())
+            }
         }
     }
 
@@ -82,7 +91,7 @@ impl RateLimit {
         request: &mut Request<B>,
         key: KeyDigest,
         now: Moment,
-    ) -> Result<Option<Receipt>, Refusal> {
+    ) -> Result<Option<Receipt>, Halt> {
         self.limiter.with_rulebook(|book| {
             let head = RequestHead::of(request);
             let set = self.rule_set(book, head);
@@ -90,21 +99,42 @@ impl RateLimit {
                 return Ok(None);
             }
             let cost = self.options.cost.as_ref().map_or(1, |cost| cost(head));
-            let now = Moment {
-                billing_day: self.options.billing_day.as_ref().and_then(|day| day(head)),
-                ..now
-            };
-
-            let mut report = Report::default();
-            let reports = self.options.exposes_allowance || self.headers.is_some();
-            let admission =
-                set.admit(key, now, cost, &self.caller(head, Some(key)), &mut report, reports)?;
-            let stamp = admission.stamp;
-            let errand =
-                self.errand(set, admission, &mut report.standings, now, request.extensions_mut());
-            let refundable = if self.options.keeps_charge { 0 } else { cost };
-            Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable, errand }))
+            let billing_day = self.options.billing_day.as_ref().and_then(|day| day(head));
+            let order = Order { key, now: Moment { billing_day, ..now }, cost };
+            match set.charge(order, self.options.exposes_allowance || self.headers.is_some()) {
+                Answer::Now(ruling) => Ok(Some(self.conclude(set, order, ruling, request)?)),
+                Answer::Later(ruling) => {
+                    Err(Halt::Asked(Box::new(Question { set: Arc::clone(set), order, ruling })))
+                }
+            }
         })
+    }
+
+    /// Carries on with a request whose `question` has been answered.
+    pub(super) fn resume<B>(
+        &self,
+        question: &Question,
+        ruling: Ruling,
+        request: &mut Request<B>,
+    ) -> Result<Receipt, Refusal> {
+        self.conclude(&question.set, question.order, ruling, request)
+    }
+
+    #[inline(always)]
+    fn conclude<B>(
+        &self,
+        set: &Arc<RuleSet>,
+        order: Order,
+        ruling: Ruling,
+        request: &mut Request<B>,
+    ) -> Result<Receipt, Refusal> {
+        let Order { key, cost, .. } = order;
+        let admission =
+            set.conclude(order, ruling, &self.caller(RequestHead::of(request), Some(key)))?;
+        let stamp = admission.stamp;
+        let errand = self.errand(set, admission, request.extensions_mut());
+        let refundable = if self.options.keeps_charge { 0 } else { cost };
+        Ok(Receipt { rule_set: set.ticket, key, stamp, refundable, errand })
     }
 
     /// Gives the handler what it has asked for, and says what to do with its response.
@@ -112,29 +142,28 @@ impl RateLimit {
     fn errand(
         &self,
         set: &Arc<RuleSet>,
-        admission: Admission,
-        standings: &mut Standings,
-        now: Moment,
+        Admission { tab, standings, unix, .. }: Admission,
         extensions: &mut Extensions,
     ) -> Option<Box<Errand>> {
-        let snapshot = Snapshot { rules: &set.rules, standings, unix: now.unix, shortfall: None };
+        let snapshot = Snapshot { rules: &set.rules, standings: &standings, unix, shortfall: None };
+        let snapshot = Some(snapshot).filter(|_| !standings.is_empty());
         if self.options.exposes_allowance
-            && let Some(allowance) = Allowance::tightest(snapshot)
+            && let Some(allowance) = snapshot.and_then(Allowance::tightest)
             && extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer))
         {
             extensions.insert(allowance);
         }
 
-        let Some(tab) = admission.tab else {
-            return Some(Box::new(Errand::Headers(self.headers?.prepare(snapshot)?)));
+        let Some(tab) = tab else {
+            return Some(Box::new(Errand::Headers(self.headers?.prepare(snapshot?)?)));
         };
         if tab.is_metered() {
             tab.connect(extensions.get_or_insert_default::<Meter>());
         }
-        let standings = self.headers.map(|_| std::mem::take(standings)).unwrap_or_default();
+        let standings = self.headers.map(|_| standings).unwrap_or_default();
         let if_refused =
             if self.options.keeps_charge { Outcome::Unknown } else { Outcome::Refused };
-        Some(Box::new(Errand::Settle(Settlement { tab, if_refused, standings, unix: now.unix })))
+        Some(Box::new(Errand::Settle(Settlement { tab, if_refused, standings, unix })))
     }
 
     #[inline]
@@ -201,7 +230,7 @@ fn charge_with_headers(
     headers: Headers,
 ) -> Result<(Tick, Option<Box<Errand>>), Box<Denial>> {
     let mut report = Report::default();
-    let stamp = set.charge(key, Moment::new(now, None), 1, Some(&mut report))?;
+    let stamp = set.charge_simply(key, Moment::new(now, None), 1, Some(&mut report))?;
     let snapshot = Snapshot {
         rules: &set.rules,
         standings: &report.standings,
@@ -209,6 +238,12 @@ fn charge_with_headers(
         shortfall: None,
     };
     Ok((stamp, headers.prepare(snapshot).map(|headers| Box::new(Errand::Headers(headers)))))
+}
+
+impl From<Refusal> for Halt {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
 }
 
 impl Options {

@@ -3,59 +3,95 @@
 use std::{
     fmt, mem,
     pin::Pin,
-    task::{Context, Poll},
+    sync::Arc,
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use http::Response;
+use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
+use tower_service::Service;
 
-use super::receipt::Receipt;
-use crate::ResponseBody;
+use super::{RateLimit, admit::Question, receipt::Receipt};
+use crate::{Refusal, RequestHead, ResponseBody};
 
 pin_project! {
     /// The future of [`RateLimitService`](super::RateLimitService).
-    pub struct RateLimitFuture<F> {
+    pub struct RateLimitFuture<S: Service<Request<B>>, B> {
         #[pin]
-        stage: Stage<F>,
+        stage: Stage<S, B, S::Future>,
     }
 }
 
 pin_project! {
     #[project = StageProjection]
-    enum Stage<F> {
+    enum Stage<S, B, F> {
         Forwarded {
             #[pin]
             future: F,
             receipt: Option<Receipt>,
         },
-        // Boxed, since every admitted request would pay to move a larger future.
+        // These are boxed, since every admitted request would pay to move a larger future.
+        Asking { parked: Option<Box<Parked<S, B>>> },
         Refused { response: Box<Response<Bytes>> },
     }
 }
 
-impl<F> RateLimitFuture<F> {
+/// A request that waits for the store, with the inner service that is ready for it.
+struct Parked<S, B> {
+    inner: S,
+    request: Request<B>,
+    layer: Arc<RateLimit>,
+    question: Box<Question>,
+}
+
+impl<S: Service<Request<B>>, B> RateLimitFuture<S, B> {
     #[inline]
-    pub(super) fn forwarded(future: F, receipt: Option<Receipt>) -> Self {
+    pub(super) fn forwarded(future: S::Future, receipt: Option<Receipt>) -> Self {
         Self { stage: Stage::Forwarded { future, receipt } }
     }
 
-    pub(super) fn refused(response: Response<Bytes>) -> Self {
-        Self { stage: Stage::Refused { response: Box::new(response) } }
+    pub(super) fn asking(
+        inner: S,
+        request: Request<B>,
+        layer: Arc<RateLimit>,
+        question: Box<Question>,
+    ) -> Self {
+        let parked = Some(Box::new(Parked { inner, request, layer, question }));
+        Self { stage: Stage::Asking { parked } }
+    }
+
+    pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
+        let response = Box::new(refusal.answer(RequestHead::of(request)));
+        Self { stage: Stage::Refused { response } }
+    }
+
+    #[inline(never)]
+    fn poll_store(slot: &mut Option<Box<Parked<S, B>>>, cx: &mut Context<'_>) -> Poll<Self> {
+        let parked = slot.as_mut().expect("polled after completion");
+        let ruling = ready!(parked.question.ruling.as_mut().poll(cx));
+        let Parked { mut inner, mut request, layer, question } = *slot.take().expect("seen above");
+        Poll::Ready(match layer.resume(&question, ruling, &mut request) {
+            Ok(receipt) => Self::forwarded(inner.call(request), Some(receipt)),
+            Err(refusal) => Self::refused(refusal, &request),
+        })
     }
 }
 
-impl<F, B, E> Future for RateLimitFuture<F>
+impl<S, ReqBody, ResBody> Future for RateLimitFuture<S, ReqBody>
 where
-    F: Future<Output = Result<Response<B>, E>>,
-    B: Body,
-    E: 'static,
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static>,
+    ResBody: Body,
 {
-    type Output = Result<Response<ResponseBody<B>>, E>;
+    type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if let StageProjection::Asking { parked } = self.as_mut().project().stage.project() {
+            let next = ready!(Self::poll_store(parked, cx));
+            self.set(next);
+        }
         match self.project().stage.project() {
             StageProjection::Forwarded { future, receipt } => {
                 future.poll(cx).map(|result| match (result, receipt) {
@@ -72,11 +108,12 @@ where
             StageProjection::Refused { response } => {
                 Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)))
             }
+            StageProjection::Asking { .. } => unreachable!("the store has answered"),
         }
     }
 }
 
-impl<F> fmt::Debug for RateLimitFuture<F> {
+impl<S: Service<Request<B>>, B> fmt::Debug for RateLimitFuture<S, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimitFuture").finish_non_exhaustive()
     }

@@ -9,8 +9,8 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::{RateLimit, RateLimitFuture};
-use crate::{RequestHead, ResponseBody, readiness};
+use super::{RateLimit, RateLimitFuture, admit::Halt};
+use crate::{ResponseBody, readiness};
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ where
 {
     type Response = Response<ResponseBody<ResBody>>;
     type Error = S::Error;
-    type Future = RateLimitFuture<S::Future>;
+    type Future = RateLimitFuture<S, ReqBody>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
@@ -43,9 +43,14 @@ where
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
         match self.rate_limit.admit(&mut request) {
             Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), receipt),
-            Err(refusal) => {
+            Err(Halt::Refused(refusal)) => {
                 readiness::release(&mut self.inner);
-                RateLimitFuture::refused(refusal.answer(RequestHead::of(&request)))
+                RateLimitFuture::refused(refusal, &request)
+            }
+            Err(Halt::Asked(question)) => {
+                let (inner, layer) =
+                    (readiness::take(&mut self.inner), Arc::clone(&self.rate_limit));
+                RateLimitFuture::asking(inner, request, layer, question)
             }
         }
     }

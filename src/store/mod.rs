@@ -4,6 +4,8 @@
 mod file;
 mod memory;
 mod namespace;
+#[cfg(feature = "redis")]
+mod redis;
 
 use std::{
     fmt,
@@ -14,18 +16,13 @@ use std::{
 pub use self::file::FileStore;
 use self::memory::Memory;
 pub use self::memory::{MemoryStore, StoreStats};
+#[cfg(feature = "redis")]
+pub use self::redis::{Outage, RedisStore};
 pub(crate) use self::{
     memory::Charge,
     namespace::{Namespace, Placement},
 };
-use crate::{
-    BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
-    clock::Clock,
-    decision::{Correction, Decision, Report, Standings},
-    digest::Digester,
-    limit::{Access, FailureRule, Failures, Moment, Rule},
-    time::{Micros, Now, Tick},
-};
+use crate::{BuildError, StoreError, clock::Clock, digest::Digester};
 
 /// Where usage and locks are kept. Clones are the same store.
 ///
@@ -49,7 +46,7 @@ use crate::{
 pub struct Store(Arc<Shared>);
 
 struct Shared {
-    /// Where decisions are made.
+    /// Where decisions are made; with Redis, only in an outage.
     memory: Arc<Memory>,
     backing: Backing,
     digester: Digester,
@@ -62,15 +59,31 @@ enum Backing {
     None,
     #[cfg(feature = "persist")]
     File(Box<file::File>),
+    #[cfg(feature = "redis")]
+    Redis(Result<redis::Redis, BuildError>),
 }
 
 impl Store {
-    /// How full the store is, and how much it has had to forget.
+    /// How full the store is, and how much it has had to forget. With Redis, this is of the
+    /// memory that counts during an outage.
     pub fn stats(&self) -> StoreStats {
         self.0.memory.stats()
     }
 
-    /// Waits until all usage so far is in the store's file, if it has one.
+    /// Waits for a Redis store's first attempt to connect, and says why if it is not connected now.
+    /// Other stores are always ready.
+    ///
+    /// Nothing needs to wait for this. It is for catching a wrong address or password at start-up,
+    /// and for health checks.
+    pub async fn ready(&self) -> Result<(), StoreError> {
+        #[cfg(feature = "redis")]
+        if let Backing::Redis(redis) = &self.0.backing {
+            return started(redis)?.ready().await;
+        }
+        Ok(())
+    }
+
+    /// Waits until all usage so far is in the store's file or in Redis.
     ///
     /// Dropping the last clone of a store does the same. Call this before exiting if one may
     /// still be alive, in a static or a task.
@@ -79,6 +92,8 @@ impl Store {
             Backing::None => Ok(()),
             #[cfg(feature = "persist")]
             Backing::File(file) => file.flush().await,
+            #[cfg(feature = "redis")]
+            Backing::Redis(redis) => started(redis)?.flush().await,
         }
     }
 
@@ -96,10 +111,14 @@ impl Store {
             (Backing::None, _) => Ok(()),
             #[cfg(feature = "persist")]
             (Backing::File(file), Some(_)) => file.start(&self.0.memory, clock),
-            #[cfg(feature = "persist")]
-            (Backing::File(_), None) => Err(BuildError::new(
+            #[cfg(feature = "redis")]
+            (Backing::Redis(Err(error)), _) => Err(error.clone()),
+            #[cfg(feature = "redis")]
+            (Backing::Redis(Ok(_)), Some(_)) => Ok(()),
+            #[cfg(any(feature = "persist", feature = "redis"))]
+            (_, None) => Err(BuildError::new(
                 "name",
-                "a file store finds a Layer's usage by its name; give it one with `.name(..)`",
+                "this store finds a Layer's usage by its name; give it one with `.name(..)`",
             )),
         }
     }
@@ -108,58 +127,11 @@ impl Store {
     pub(crate) fn digester(&self) -> &Digester {
         &self.0.digester
     }
+}
 
-    /// Charges all of the limits or none. An admission fills `report`, which shadow limits need.
-    #[inline(always)]
-    pub(crate) fn charge(&self, charge: &Charge<'_>, report: Option<&mut Report>) -> Decision {
-        self.0.memory.charge(charge, report)
-    }
-
-    pub(crate) fn settle(&self, key: KeyDigest, now: Moment, corrections: &[Correction<'_>]) {
-        if !corrections.is_empty() {
-            self.0.memory.settle(key, now, corrections);
-        }
-    }
-
-    pub(crate) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) -> Standings {
-        self.0.memory.standings(key, rules, now)
-    }
-
-    pub(crate) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) {
-        self.0.memory.reset(key, rules, now);
-    }
-
-    /// Adds `amount` to the balance under `rule`, unless the key has had the top-up whose scope is `receipt`.
-    pub(crate) fn top_up(
-        &self,
-        key: KeyDigest,
-        rule: &Arc<Rule>,
-        receipt: KeyDigest,
-        amount: u64,
-        now: Moment,
-    ) -> Result<TopUp, TopUpError> {
-        self.0.memory.top_up(key, rule, receipt, amount, now)
-    }
-
-    #[inline]
-    pub(crate) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
-        self.0.memory.access(key, rule, now)
-    }
-
-    pub(crate) fn update_failures<T>(
-        &self,
-        (key, address): (KeyDigest, ClientAddr),
-        rule: &FailureRule,
-        now: Now,
-        update: impl FnOnce(&mut Failures) -> T,
-    ) -> T {
-        self.0.memory.update_failures((key, address), rule, now, update)
-    }
-
-    /// Each locked address, with the time that its lock has left.
-    pub(crate) fn locks(&self, rule: &FailureRule, now: Tick) -> Vec<(ClientAddr, Micros)> {
-        self.0.memory.locks(rule, now)
-    }
+#[cfg(feature = "redis")]
+fn started(redis: &Result<redis::Redis, BuildError>) -> Result<&redis::Redis, StoreError> {
+    redis.as_ref().map_err(|error| StoreError(error.to_string()))
 }
 
 impl From<MemoryStore> for Store {
@@ -173,6 +145,14 @@ impl From<FileStore> for Store {
     fn from(store: FileStore) -> Self {
         let (memory, digester, file) = store.into_parts();
         Self::new(memory, digester, Backing::File(Box::new(file)))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl From<RedisStore> for Store {
+    fn from(store: RedisStore) -> Self {
+        let (memory, digester, redis) = store.into_parts();
+        Self::new(memory, digester, Backing::Redis(redis))
     }
 }
 

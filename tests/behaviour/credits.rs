@@ -2,9 +2,7 @@
 
 use http::StatusCode;
 use tower::Layer;
-use tower_quota::{
-    Credits, FixedWindow, Limiter, ManualClock, MemoryStore, Plan, Policy, TopUpError,
-};
+use tower_quota::{Credits, FixedWindow, Limiter, ManualClock, Plan, Policy, TopUpError};
 
 use crate::support::{in_flight::InFlight, *};
 
@@ -108,8 +106,7 @@ fn bad_top_up_is_an_error_and_does_not_use_up_its_id() {
 
 #[test]
 fn top_up_finds_the_balance_by_plan_or_route() {
-    let build =
-        |policy| Limiter::builder().policy(policy).store(MemoryStore::new()).build().unwrap();
+    let build = |policy| Limiter::builder().policy(policy).in_store().build().unwrap();
     let free = || Plan::new().limit(FixedWindow::new(1, HOUR));
 
     let one = build(

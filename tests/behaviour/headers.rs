@@ -5,8 +5,8 @@ use std::time::Duration;
 use sfv::{List, ListEntry, Parser};
 use tower::Layer;
 use tower_quota::{
-    Concurrency, Credits, FixedWindow, Headers, Key, ManualClock, MemoryStore, Plan, Policy,
-    RateLimitLayer, SlidingWindow, TokenBucket, UsageCap,
+    Concurrency, Credits, FixedWindow, Headers, Key, ManualClock, Plan, Policy, RateLimitLayer,
+    SlidingWindow, TokenBucket, UsageCap,
 };
 
 use crate::support::*;
@@ -205,7 +205,7 @@ fn ietf_fields_describe_every_kind_of_limit() {
     let layer = RateLimitLayer::builder(Key::header("x-api-key"))
         .policy(Policy::new(plan))
         .headers(Headers::ietf());
-    let layer = layer.clock(&ManualClock::new()).store(MemoryStore::new()).build().unwrap();
+    let layer = layer.clock(&ManualClock::new()).in_store().build().unwrap();
     at_once(layer.limiter().top_up("a", "first", 70)).unwrap();
 
     let reply = layer.layer(Api::default()).ask(keyed("a").to("GET /ünï;\"x\",/1"));

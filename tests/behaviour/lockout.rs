@@ -23,7 +23,7 @@ fn fail<B>(api: &impl Ask<B>, times: usize) {
 #[test]
 fn defaults_are_ten_failures_in_a_minute_for_five_minutes() {
     let clock = ManualClock::new();
-    let api = guarded(LockoutLayer::builder(ClientIp::peer()).clock(&clock));
+    let api = guarded(LockoutLayer::builder(ClientIp::peer()).clock(&clock).in_store());
     fail(&api, 1);
     clock.advance(SECOND);
     fail(&api, 8);
@@ -66,6 +66,8 @@ fn retrying_extends_nothing_and_the_count_starts_afresh() {
 fn late_verdicts_neither_extend_a_lock_nor_count_after_it() {
     let clock = ManualClock::new();
     let mut api = guarded(lockout(&clock, 2).cooldown(10 * SECOND));
+    // Once the address is known, any store lets a request in as it is called.
+    assert_eq!(api.status(keyed("valid")), 200);
     let mut start = || tower::Service::call(&mut api, keyed("wrong"));
     let (during, after) = ([start(), start()], [start(), start()]);
     fail(&api, 2);

@@ -17,6 +17,8 @@ mod metering;
 mod model;
 mod plans;
 mod readiness;
+#[cfg(all(feature = "redis", feature = "axum", unix))]
+mod redis;
 mod refusals;
 mod request_id;
 mod servers;

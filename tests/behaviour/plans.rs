@@ -2,8 +2,8 @@
 
 use tower::Layer;
 use tower_quota::{
-    Concurrency, FixedWindow, Key, Limit, ManualClock, MemoryStore, Plan, Policy, RateLimitLayer,
-    SlidingWindow, TokenBucket, UsageCap,
+    Concurrency, FixedWindow, Key, Limit, ManualClock, Plan, Policy, RateLimitLayer, SlidingWindow,
+    TokenBucket, UsageCap,
 };
 
 use crate::support::{in_flight::InFlight, *};
@@ -13,7 +13,7 @@ fn layer(policy: Policy) -> RateLimitLayer {
         .policy(policy)
         .plan_by(|request| request.extensions().get().copied())
         .clock(&ManualClock::new())
-        .store(MemoryStore::new())
+        .in_store()
         .build()
         .unwrap()
 }

@@ -52,12 +52,12 @@ impl SlidingWindow {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Window {
     pub(super) limit: u64,
     pub(super) length: Micros,
     /// How long a batch stays open after its first hit.
-    slack: u32,
+    pub(super) slack: u32,
 }
 
 /// A key's hits. Most keys have one batch, which needs no allocation.

@@ -40,10 +40,6 @@ pub(super) struct Contents {
     pub(super) records: Vec<(KeyDigest, Record)>,
 }
 
-pub(super) fn row_id(id: KeyDigest) -> u128 {
-    u128::from(id.high) << 64 | u128::from(id.low)
-}
-
 impl UsageFile {
     pub(super) fn open(path: &Path) -> Result<(Self, Contents), StoreError> {
         Self::try_open(path).map_err(|cause| {

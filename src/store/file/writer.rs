@@ -12,7 +12,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::database::{Changes, UsageFile, row_id};
+use super::database::{Changes, UsageFile};
 use crate::{StoreError, clock::Clock, store::memory::Memory};
 
 /// Leaves most of the promised second for the write itself.
@@ -86,7 +86,7 @@ impl Work {
 
     fn write(&mut self) -> Result<(), StoreError> {
         self.memory.take_changes(self.clock.now(), |id, record| {
-            _ = self.changes.insert(row_id(id), record)
+            _ = self.changes.insert(id.to_bits(), record)
         });
         if self.changes.is_empty() {
             return Ok(());

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{Memory, entry::Content, table::Table};
 use crate::{
     KeyDigest,
-    decision::{Decision, Denial, Obstacle, Report, Shortfall, Standings},
+    decision::{Decision, Denial, Obstacle, Report, Standings, judge},
     limit::{Class, Fit, Moment, Rule},
     time::Tick,
 };
@@ -16,7 +16,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(crate) struct Charge<'a> {
     pub(crate) key: KeyDigest,
-    pub(crate) rules: &'a [Arc<Rule>],
+    pub(crate) rules: &'a Arc<[Arc<Rule>]>,
     pub(crate) now: Moment,
     pub(crate) cost: u64,
 }
@@ -32,7 +32,7 @@ impl Memory {
         self.sweep_if_due(charge.now);
         // The commonest call has a way of its own. For the next, told the number of limits, the
         // compiler unrolls the loops over them.
-        match charge.rules {
+        match &**charge.rules {
             [rule] if rule.class == Class::Rate => {
                 let Charge { key, now, cost, .. } = *charge;
                 match self.charge_lone_rate(key, rule, now.tick, cost, report.as_deref_mut()) {
@@ -151,23 +151,12 @@ impl Memory {
             }
         }
 
-        let mut worst: Option<Shortfall> = None;
-        let mut spared = Vec::new();
-        for (limit, (rule, &row)) in rules.iter().zip(&*rows).enumerate() {
-            let Some(obstacle) = self.obstacle(table, rule, row, now, cost) else {
-                continue;
-            };
-            if rule.is_shadow {
-                spared.push(Shortfall { limit, obstacle });
-            } else if worst.is_none_or(|worst| obstacle > worst.obstacle) {
-                worst = Some(Shortfall { limit, obstacle });
-            }
-        }
-        if let Some(shortfall) = worst {
+        let obstacle = |(rule, &row): (&Arc<Rule>, _)| self.obstacle(table, rule, row, now, cost);
+        let spared = judge(rules, rules.iter().zip(&*rows).map(obstacle)).map_err(|shortfall| {
             let mut standings = Standings::new();
             table.report(rules, rows, now, &mut standings);
-            return Err(Box::new(Denial { shortfall, standings }));
-        }
+            Box::new(Denial { shortfall, standings })
+        })?;
 
         for (limit, (rule, row)) in rules.iter().zip(&mut *rows).enumerate() {
             if spared.iter().all(|shortfall| shortfall.limit != limit) {
@@ -196,8 +185,6 @@ impl Memory {
         cost: u64,
     ) -> Option<Obstacle> {
         match table.read(row, rule, |state| rule.check(state, now, rule.units(cost))) {
-            Fit::After(wait) => Some(Obstacle::Wait(wait)),
-            Fit::Never => Some(Obstacle::Lasting),
             Fit::Now if rule.class.is_durable() && !self.can_persist.load(Relaxed) => {
                 Some(Obstacle::Unavailable)
             }
@@ -205,7 +192,7 @@ impl Memory {
                 self.budget.report_no_room(now.tick);
                 Some(Obstacle::Unavailable)
             }
-            Fit::Now => None,
+            fit => Obstacle::of(fit),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Handing durable entries to a file, and taking them back.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use super::{
     Memory, Shard,
@@ -95,10 +95,6 @@ impl Memory {
             drop(table);
             changes.into_iter().for_each(|(id, record)| write(id, record));
         }
-    }
-
-    pub(in crate::store) fn set_can_persist(&self, can_persist: bool) {
-        self.can_persist.store(can_persist, Relaxed);
     }
 }
 

@@ -31,7 +31,7 @@ use self::{
 use crate::{
     BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
     decision::{Correction, Standings},
-    limit::{Access, Balance, Class, FailureRule, Failures, Moment, Rule, State},
+    limit::{Access, Balance, Change, Class, FailureRule, Failures, Moment, Rule, State},
     time::{Micros, Now, SECOND, Tick},
 };
 
@@ -45,7 +45,7 @@ const SWEEP_ROUND: Micros = 60 * SECOND;
 pub(super) struct Memory {
     shards: Box<[Shard]>,
     budget: Budget,
-    /// False while the file behind this memory cannot be written.
+    /// False if caps and credits charged here would not be kept.
     can_persist: AtomicBool,
     sweep_due: AtomicU64,
     sweeps: AtomicUsize,
@@ -78,6 +78,11 @@ impl Memory {
 
     pub(super) fn stats(&self) -> StoreStats {
         self.budget.stats()
+    }
+
+    #[cfg(any(feature = "persist", feature = "redis"))]
+    pub(super) fn set_can_persist(&self, can_persist: bool) {
+        self.can_persist.store(can_persist, Relaxed);
     }
 
     /// A settlement is never refused: the work has been done, and there must be a record of it.
@@ -167,13 +172,14 @@ impl Memory {
         rule.access(offender.map_or(&Failures::NONE, |offender| &offender.record), now.tick)
     }
 
-    pub(super) fn update_failures<T>(
+    /// Returns the cooldown if the change is a failure that locks the address.
+    pub(super) fn change_record(
         &self,
         (key, address): (KeyDigest, ClientAddr),
         rule: &FailureRule,
         now: Now,
-        update: impl FnOnce(&mut Failures) -> T,
-    ) -> T {
+        change: Change,
+    ) -> Option<Micros> {
         let mut table = self.lock(key);
         let id = key.within(rule.scope);
         let row = table.find(id).unwrap_or_else(|| {
@@ -183,7 +189,7 @@ impl Memory {
             table.insert(id, Content::Offender(Box::new(offender)), &self.budget)
         });
         let outcome = table.update_offender(row, &self.budget, |offender| {
-            let outcome = update(&mut offender.record);
+            let outcome = rule.apply(&mut offender.record, now.tick, change);
             offender.expires_at = rule.expires_at(&offender.record);
             offender.weight = rule.used(&offender.record, now.tick);
             outcome

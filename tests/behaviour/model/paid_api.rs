@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use proptest::prelude::*;
-use tower_quota::{Key, Limiter, ManualClock, MemoryStore, Plan, Policy, RateLimitLayer};
+use tower_quota::{Key, Limiter, ManualClock, Plan, Policy, RateLimitLayer};
 
 use super::{
     KEYS,
@@ -136,7 +136,7 @@ impl World {
             let layer = RateLimitLayer::builder(Key::header("x-api-key")).policy(policy(plans));
             let layer = layer.plan_by(|request| request.extensions().get().copied());
             let layer = layer.cost_by(|request| *request.extensions().get().unwrap());
-            layer.clock(&clock).store(MemoryStore::new().max_keys(1_000)).build().unwrap()
+            layer.clock(&clock).in_store().build().unwrap()
         });
         let (ledgers, top_ups, settled, requests) = Default::default();
         Self { clock, now: 0, layers, plans, ledgers, top_ups, settled, requests }

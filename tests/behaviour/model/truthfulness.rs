@@ -14,7 +14,7 @@ fn any_limit() -> impl Strategy<Value = (bool, u64, u64, u64)> {
 }
 
 fn layer(clock: &ManualClock, limits: &[(bool, u64, u64, u64)]) -> RateLimitLayer {
-    let mut builder = RateLimitLayer::builder(Key::global()).clock(clock);
+    let mut builder = RateLimitLayer::builder(Key::global()).clock(clock).in_store();
     for (&(is_window, count, millis, burst), name) in limits.iter().zip(["a", "b", "c"]) {
         let period = Duration::from_millis(millis);
         builder = builder.limit(if is_window {

@@ -8,7 +8,7 @@ mod partner_bucket;
 mod quickstart;
 #[expect(dead_code, reason = "its `main`")]
 #[path = "../../../examples/two_tier.rs"]
-mod two_tier;
+pub(crate) mod two_tier;
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -36,7 +36,8 @@ async fn caller_elsewhere(app: axum::Router) -> Caller {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn two_tier_admits_exactly_10_000_of_12_000_parallel_requests() {
-    let caller = Caller::new(serve_axum(two_tier::app().unwrap()).await, Protocol::Http1);
+    let caller =
+        Caller::new(serve_axum(two_tier::app(new_store()).unwrap()).await, Protocol::Http1);
     let send = |_| {
         let caller = caller.clone();
         tokio::spawn(async move { caller.send(keyed("demo-a").to("GET /v1/balance")).await })
@@ -59,7 +60,7 @@ async fn two_tier_admits_exactly_10_000_of_12_000_parallel_requests() {
 
 #[tokio::test]
 async fn two_tier_locks_one_address_and_serves_the_same_key_from_another() {
-    let app = two_tier::app().unwrap();
+    let app = two_tier::app(new_store()).unwrap();
     let here = Caller::new(serve_axum(app.clone()).await, Protocol::Http1);
     let balance = |key: &str| keyed(key).to("GET /v1/balance");
     for n in 0..10 {

@@ -3,7 +3,7 @@
 #[cfg(feature = "axum")]
 mod axum_server;
 #[cfg(feature = "axum")]
-mod examples;
+pub(crate) mod examples;
 #[cfg(feature = "axum")]
 mod handle_in_axum;
 mod hyper_server;
@@ -33,7 +33,7 @@ async fn listen() -> (TcpListener, SocketAddr) {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Protocol {
+pub(crate) enum Protocol {
     Http1,
     Http2,
 }
@@ -42,13 +42,13 @@ const PROTOCOLS: [Protocol; 2] = [Protocol::Http1, Protocol::Http2];
 
 /// A client of one server, with connections of its own.
 #[derive(Clone)]
-struct Caller {
+pub(crate) struct Caller {
     client: Client<HttpConnector, Full<Bytes>>,
     server: SocketAddr,
 }
 
 impl Caller {
-    fn new(server: SocketAddr, protocol: Protocol) -> Self {
+    pub(crate) fn new(server: SocketAddr, protocol: Protocol) -> Self {
         Self::with_connector(server, protocol, HttpConnector::new())
     }
 
@@ -64,14 +64,14 @@ impl Caller {
         Self { client, server }
     }
 
-    async fn send(&self, mut request: Req) -> Reply {
+    pub(crate) async fn send(&self, mut request: Req) -> Reply {
         *request.uri_mut() = format!("http://{}{}", self.server, request.uri()).parse().unwrap();
         Reply::read(self.client.request(request).await.unwrap()).await
     }
 }
 
 #[cfg(feature = "axum")]
-async fn serve_axum(app: axum::Router) -> SocketAddr {
+pub(crate) async fn serve_axum(app: axum::Router) -> SocketAddr {
     let (listener, address) = listen().await;
     tokio::spawn(
         axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())

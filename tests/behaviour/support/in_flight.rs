@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     convert::Infallible,
     fmt::Debug,
+    future::poll_fn,
     task::{Context, Poll, Waker},
 };
 
@@ -65,17 +66,19 @@ impl InFlight {
     {
         let mut service = layer.layer(Puppet);
         assert!(service.poll_ready(&mut Context::from_waker(Waker::noop())).is_ready());
-        let head = service
+        let mut head = service
             .call(request)
-            .map(|result| result.ok().map(|response| response.map(B::boxed_unsync)));
-        match ARRIVED.take() {
-            Some((meter, answer)) => Ok(Self {
-                head: Some(head.boxed_local()),
-                response: None,
-                answer: Some(answer),
-                meter,
-            }),
-            None => Err(Box::new(at_once(Reply::read(at_once(head).unwrap())))),
+            .map(|result| result.ok().map(|response| response.map(B::boxed_unsync)))
+            .boxed_local();
+        let arrival = at_once(poll_fn(|cx| match (head.poll_unpin(cx), ARRIVED.take()) {
+            (Poll::Ready(refusal), _) => Poll::Ready(Err(refusal.unwrap())),
+            (Poll::Pending, arrived) => arrived.map(Ok).map_or(Poll::Pending, Poll::Ready),
+        }));
+        match arrival {
+            Ok((meter, answer)) => {
+                Ok(Self { head: Some(head), response: None, answer: Some(answer), meter })
+            }
+            Err(refusal) => Err(Box::new(at_once(Reply::read(refusal)))),
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod in_flight;
 pub(crate) mod slow_auth;
+mod store;
 
 use std::{
     convert::Infallible,
@@ -17,15 +18,16 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, response::Parts};
 use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use tower::{Layer, Service, ServiceExt};
 use tower_quota::{
-    ClientIp, Key, Limit, Limiter, LockoutBuilder, LockoutLayer, ManualClock, MemoryStore,
-    RateLimitBuilder, RateLimitLayer, SlidingWindow, service::RateLimitService,
+    ClientIp, Key, Limit, Limiter, LockoutBuilder, LockoutLayer, ManualClock, RateLimitBuilder,
+    RateLimitLayer, SlidingWindow, service::RateLimitService,
 };
+
+pub(crate) use self::store::*;
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
 pub(crate) const MINUTE: Duration = Duration::from_secs(60);
@@ -203,17 +205,9 @@ where
     }
 }
 
-#[track_caller]
-pub(crate) fn at_once<T>(future: impl Future<Output = T>) -> T {
-    tokio::task::unconstrained(future).now_or_never().expect("this should not have to wait")
-}
-
 /// A Layer keyed by `x-api-key`, on `clock`.
 pub(crate) fn limits(clock: &ManualClock, limit: impl Into<Limit>) -> RateLimitBuilder {
-    RateLimitLayer::builder(Key::header("x-api-key"))
-        .limit(limit)
-        .clock(clock)
-        .store(MemoryStore::new())
+    RateLimitLayer::builder(Key::header("x-api-key")).limit(limit).clock(clock).in_store()
 }
 
 pub(crate) fn limited(builder: RateLimitBuilder) -> RateLimitService<Api> {
@@ -222,11 +216,14 @@ pub(crate) fn limited(builder: RateLimitBuilder) -> RateLimitService<Api> {
 
 /// One request for each value of `key`, on a clock that never moves.
 pub(crate) fn once_for(key: Key) -> RateLimitBuilder {
-    RateLimitLayer::builder(key).limit(SlidingWindow::new(1, HOUR)).clock(&ManualClock::new())
+    RateLimitLayer::builder(key)
+        .limit(SlidingWindow::new(1, HOUR))
+        .clock(&ManualClock::new())
+        .in_store()
 }
 
 pub(crate) fn limiter(clock: &ManualClock, limit: impl Into<Limit>) -> Limiter {
-    Limiter::builder().limit(limit).clock(clock).store(MemoryStore::new()).build().unwrap()
+    Limiter::builder().limit(limit).clock(clock).in_store().build().unwrap()
 }
 
 /// How many of `tries` checks of `key` pass.
@@ -235,7 +232,7 @@ pub(crate) fn passes(limiter: &Limiter, key: &str, tries: usize) -> usize {
 }
 
 pub(crate) fn lockout(clock: &ManualClock, failures: u64) -> LockoutBuilder {
-    LockoutLayer::builder(ClientIp::peer()).failures(failures, MINUTE).clock(clock)
+    LockoutLayer::builder(ClientIp::peer()).failures(failures, MINUTE).clock(clock).in_store()
 }
 
 /// What `key` has used of each of the plan's limits.

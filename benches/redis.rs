@@ -1,0 +1,183 @@
+//! The Redis store beside the usual design, one script call for each limit of each request.
+//!
+//! `cargo bench --all-features --bench redis` runs every row, and `-- hot` after it runs those with
+//! that word in their name. It starts its own `redis-server`.
+
+#[expect(dead_code, reason = "the tests' faults")]
+#[path = "../tests/behaviour/redis/server.rs"]
+mod server;
+
+use std::{
+    cell::Cell,
+    convert::Infallible,
+    env,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use http::{HeaderValue, Request, Response};
+use redis::{InfoDict, aio::MultiplexedConnection};
+use tokio::task::JoinSet;
+use tower::{Layer, Service, service_fn};
+use tower_quota::{
+    Concurrency, FixedWindow, Key, Limit, Outage, RateLimitLayer, RedisStore, SlidingWindow,
+    TokenBucket, UsageCap,
+};
+
+use crate::server::{Server, eventually, free_port};
+
+const HOUR: Duration = Duration::from_secs(3_600);
+const PLENTY: u64 = 100_000_000;
+const ROUNDS: usize = 7;
+const ROUND: Duration = Duration::from_millis(400);
+
+/// The generic cell rate algorithm. It answers whether it admits, what remains, and the reset.
+const GCRA: &str = "
+    local time = redis.call('TIME')
+    local now, interval, burst = time[1] * 1e6 + time[2], tonumber(ARGV[1]), tonumber(ARGV[2])
+    local debt = math.max((redis.call('GET', KEYS[1]) or 0) - now, 0) + interval
+    if debt > burst * interval then return {0, 0, debt - burst * interval} end
+    redis.call('SET', KEYS[1], string.format('%d', now + debt), 'PX', math.ceil(debt / 1000))
+    return {1, burst - math.ceil(debt / interval), debt}";
+
+struct Row {
+    name: &'static str,
+    limits: Vec<Limit>,
+    keys: usize,
+    in_flight: usize,
+    is_cluster: bool,
+}
+
+/// Sends the request of the caller with this key, and checks that it is admitted.
+type Contender = Rc<dyn Fn(&HeaderValue) -> LocalBoxFuture<'static, ()>>;
+
+#[tokio::main(flavor = "local")]
+async fn main() {
+    let bucket = || TokenBucket::new(1_000, HOUR).burst(PLENTY).into();
+    let window = || SlidingWindow::new(PLENTY, HOUR).into();
+    let three = || vec![window(), bucket(), FixedWindow::new(PLENTY, HOUR).into()];
+    let row = |name, limits| Row { name, limits, keys: 10_000, in_flight: 256, is_cluster: false };
+    let rows = [
+        row("Window, bucket and fixed window", three()),
+        row("Bucket", vec![bucket()]),
+        Row { keys: 1, ..row("Bucket, one hot key", vec![bucket()]) },
+        row("Window", vec![window()]),
+        row("Monthly cap", vec![UsageCap::monthly(PLENTY).into()]),
+        row("Concurrency", vec![Concurrency::new(PLENTY).into()]),
+        Row { in_flight: 1, ..row("Bucket, one request at a time", vec![bucket()]) },
+        Row { in_flight: 1, ..row("Three limits, one request at a time", three()) },
+        Row { is_cluster: true, ..row("Bucket, one Cluster shard", vec![bucket()]) },
+        Row { is_cluster: true, ..row("Three limits, one Cluster shard", three()) },
+    ];
+
+    let filter = env::args().skip(1).find(|word| !word.starts_with("--")).unwrap_or_default();
+    println!(
+        "| Work | Ours, requests/s | Usual, requests/s | Ratio | Ours, µs of Redis | Usual, µs of Redis |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
+    for row in
+        rows.into_iter().filter(|row| row.name.to_lowercase().contains(&filter.to_lowercase()))
+    {
+        let server = if row.is_cluster { one_shard() } else { Server::start() };
+        let keys: Rc<[_]> =
+            (0..row.keys).map(|key| format!("{key:040}").try_into().unwrap()).collect();
+        let contenders = [ours(&row, &server).await, usual(&row, &server).await];
+        let mut samples = [Vec::new(), Vec::new()];
+        for _ in 0..ROUNDS {
+            for (contender, samples) in contenders.iter().zip(&mut samples) {
+                samples.push(run(contender, &keys, row.in_flight, &server).await);
+            }
+        }
+        let [(ours, our_cpu), (usual, usual_cpu)] = samples.map(|mut samples| {
+            samples.sort_by(|one, other| one.0.total_cmp(&other.0));
+            samples[ROUNDS / 2]
+        });
+        let (name, ratio) = (row.name, ours / usual);
+        println!(
+            "| {name} | {ours:.0} | {usual:.0} | {ratio:.2} | {our_cpu:.1} | {usual_cpu:.1} |"
+        );
+    }
+}
+
+fn one_shard() -> Server {
+    let server = Server::with(&format!("cluster-enabled yes\ncluster-port {}", free_port()));
+    server.command("CLUSTER ADDSLOTSRANGE 0 16383");
+    eventually("it is up", || server.query::<String>("CLUSTER INFO").contains("cluster_state:ok"));
+    server
+}
+
+/// The whole Layer, with its headers.
+async fn ours(row: &Row, server: &Server) -> Contender {
+    let store = match row.is_cluster {
+        true => RedisStore::cluster([server.url()]),
+        false => RedisStore::new(server.url()),
+    };
+    // So that nothing can be admitted but by Redis.
+    let store = store.on_outage(Outage::RefuseAll).deadline(Duration::from_secs(10));
+    let builder = RateLimitLayer::builder(Key::header("x-api-key")).name("api").store(store);
+    let layer =
+        row.limits.iter().cloned().fold(builder, |it, limit| it.limit(limit)).build().unwrap();
+    layer.limiter().store().ready().await.unwrap();
+    let service =
+        layer.layer(service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new()))));
+    Rc::new(move |key| {
+        let request = Request::builder().header("x-api-key", key).body(()).unwrap();
+        service
+            .clone()
+            .call(request)
+            .map(|response| assert_eq!(response.unwrap().status(), 200))
+            .boxed_local()
+    })
+}
+
+/// Only the calls, with no Layer, and all of a request's in one pipeline.
+async fn usual(row: &Row, server: &Server) -> Contender {
+    let client = redis::Client::open(server.url()).unwrap();
+    let config = redis::AsyncConnectionConfig::new()
+        .set_response_timeout(None)
+        .set_pipeline_buffer_size(1_024);
+    let mut connection =
+        client.get_multiplexed_async_connection_with_config(&config).await.unwrap();
+    let script = redis::Script::new(GCRA).load_async(&mut connection).await.unwrap();
+    let limits = row.limits.len();
+    Rc::new(move |key| {
+        let mut calls = redis::pipe();
+        for limit in 0..limits {
+            let key = format!("gcra:{limit}:{}", key.to_str().unwrap());
+            calls.cmd("EVALSHA").arg(&script).arg(1).arg(key).arg(3_600_000).arg(PLENTY);
+        }
+        let mut connection: MultiplexedConnection = connection.clone();
+        Box::pin(async move {
+            let answers: Vec<(u8, u64, u64)> = calls.query_async(&mut connection).await.unwrap();
+            assert!(answers.iter().all(|&(is_admitted, ..)| is_admitted == 1));
+        })
+    })
+}
+
+/// Requests a second, and the server's processor time for each in microseconds.
+async fn run(
+    contender: &Contender,
+    keys: &Rc<[HeaderValue]>,
+    in_flight: usize,
+    server: &Server,
+) -> (f64, f64) {
+    let cpu = || {
+        let info: InfoDict = server.query("INFO cpu");
+        info.get::<f64>("used_cpu_user").unwrap() + info.get::<f64>("used_cpu_sys").unwrap()
+    };
+    let (sent, cpu_before, start) = (Rc::new(Cell::new(0_usize)), cpu(), Instant::now());
+    let mut callers = JoinSet::new();
+    for _ in 0..in_flight {
+        let (contender, keys, sent) = (Rc::clone(contender), Rc::clone(keys), Rc::clone(&sent));
+        callers.spawn_local(async move {
+            while start.elapsed() < ROUND {
+                let turn = sent.replace(sent.get() + 1);
+                contender(&keys[turn * 7_919 % keys.len()]).await;
+            }
+        });
+    }
+    callers.join_all().await;
+    let (sent, time) = (sent.get() as f64, start.elapsed());
+    (sent / time.as_secs_f64(), (cpu() - cpu_before) * 1e6 / sent)
+}

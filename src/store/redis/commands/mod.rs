@@ -1,0 +1,100 @@
+//! Each thing that is asked of Redis: how it is written, and what is done with its answer.
+
+mod account;
+mod charge;
+mod lock_list;
+mod lockout;
+mod refusals;
+mod settle;
+
+use std::{
+    any::Any,
+    pin::Pin,
+    sync::Arc,
+    task::{self, Poll},
+};
+
+use tokio::sync::oneshot;
+
+pub(super) use self::{lockout::Addresses, refusals::Refusals};
+use super::{
+    Section,
+    link::{Leases, stopped},
+    section::Key,
+    wire::{Call, Garbled, Reply},
+};
+use crate::{StoreError, time::Now};
+
+/// One question about a key, or one change to it. A key's commands run in the order they were sent.
+pub(super) trait Command: Any + Send {
+    /// When it was made, on the Layer's clock.
+    fn now(&self) -> Now;
+
+    fn write(&self, call: &mut Call, leases: &mut Leases);
+
+    /// Takes the answers to the steps that it wrote. This can come after [`fail`](Self::fail).
+    fn read(&mut self, reply: &mut Reply<'_>, context: &mut Context<'_>) -> Result<(), Garbled>;
+
+    /// Tells whoever waits that there will be no answer in time.
+    fn fail(&mut self, _error: &StoreError, _section: &Arc<Section>, _key: Key) {}
+
+    fn if_lost(&self) -> IfLost {
+        IfLost::Forget
+    }
+
+    /// Answers from what has just been heard of the key, if that is enough.
+    fn is_answered_here(&mut self, _section: &Section, _key: Key) -> bool {
+        false
+    }
+
+    /// Takes over the work of the command that is `next`, if that saves room.
+    fn absorb(&mut self, _next: &dyn Command) -> bool {
+        false
+    }
+}
+
+/// What to do about a command that may or may not have run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfLost {
+    Forget,
+    /// Running it twice does no harm.
+    Repeat,
+    /// It moves money, so ask the journal.
+    FindOut,
+}
+
+pub(super) struct Context<'a> {
+    pub(super) section: &'a Arc<Section>,
+    pub(super) key: Key,
+    pub(super) leases: &'a mut Leases,
+    /// What to add to the Layer's ticks to get the server's. It errs towards the past, so that no
+    /// wait worked out from it is too short.
+    pub(super) offset: i64,
+}
+
+/// The way back to a caller, who gets only the first thing said.
+pub(super) struct Respond<T>(Option<oneshot::Sender<Result<T, StoreError>>>);
+
+impl<T> Respond<T> {
+    pub(super) fn new() -> (Self, Pending<T>) {
+        let (sender, receiver) = oneshot::channel();
+        (Self(Some(sender)), Pending(receiver))
+    }
+
+    fn with(&mut self, answer: Result<T, StoreError>) {
+        if let Some(sender) = self.0.take() {
+            _ = sender.send(answer);
+        }
+    }
+}
+
+/// An answer that is on its way.
+pub(in crate::store) struct Pending<T>(oneshot::Receiver<Result<T, StoreError>>);
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T, StoreError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map(|answer| answer.unwrap_or_else(|_| Err(stopped())))
+    }
+}

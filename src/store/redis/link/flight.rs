@@ -1,0 +1,237 @@
+//! Sending the keys that wait for a server, and dealing with what comes back.
+//!
+//! A key goes at once if the server has room. Those that come while it has none share the next
+//! call, so batches grow with the load and a lone request never waits for one.
+
+use std::ops::Range;
+
+use redis::{Pipeline, ServerError, Value};
+use tokio::time::Instant;
+
+use super::{
+    Message,
+    connection::{skew, unavailable, within},
+    driver::Driver,
+    node::State,
+};
+use crate::{
+    KeyDigest, StoreError,
+    store::redis::wire::{Call, Caller, Garbled, Reply, SCRIPT, Status},
+};
+
+/// Enough that the server has the next to work on while this side reads the last.
+const MAX_FLIGHTS: usize = 4;
+/// Of each urgency, in one flight. Redis does nothing else while it runs a call.
+const MAX_COMMANDS: usize = 128;
+/// A key that is sent back more often in a row waits for the next round of retries.
+const MAX_BOUNCES: u8 = 5;
+
+/// One write to a server: a single call, or in a Cluster, where a call has one slot, one for each key.
+struct Flight {
+    node: usize,
+    epoch: u64,
+    keys: Vec<KeyDigest>,
+    /// Which reply is each call's, and which of the keys.
+    calls: Vec<(usize, Range<usize>)>,
+}
+
+pub(super) struct Landing {
+    flight: Flight,
+    replies: Result<Vec<Value>, String>,
+}
+
+impl Driver {
+    pub(super) fn launch(&mut self, now: Instant) {
+        for node in 0..self.nodes.all.len() {
+            while self.nodes.all[node].flights < MAX_FLIGHTS
+                && self.nodes.all[node].has_waiting_keys()
+            {
+                self.launch_one(node, now);
+            }
+        }
+    }
+
+    fn launch_one(&mut self, place: usize, now: Instant) {
+        let node = &mut self.nodes.all[place];
+        let State::Up(connection) = &node.state else {
+            unreachable!("keys wait only for a server that is up");
+        };
+        let caller = Caller::new(self.instance, &self.settings, connection.skew);
+        let mut flight =
+            Flight { node: place, epoch: node.epoch, keys: Vec::new(), calls: Vec::new() };
+        let mut pipeline = Pipeline::new();
+        if node.lacks_script {
+            pipeline.cmd("SCRIPT").arg("LOAD").arg(SCRIPT);
+        }
+        let mut finish = |call: Call, flight: &mut Flight, is_detour| {
+            if is_detour {
+                pipeline.cmd("ASKING");
+            }
+            let first = flight.calls.last().map_or(0, |(_, keys)| keys.end);
+            flight.calls.push((pipeline.len(), first..flight.keys.len()));
+            pipeline.add_command(call.finish(&connection.script));
+        };
+
+        let mut open = None;
+        for waiting in [&mut node.urgent, &mut node.routine] {
+            let mut commands = 0;
+            while commands < MAX_COMMANDS
+                && let Some(key) = waiting.pop_front()
+            {
+                // A key that became urgent is in both lines.
+                let Some(queue) = self.queues.get_mut(&key) else { continue };
+                if queue.listed_as_urgent.take().is_none() || !queue.has_work() {
+                    continue;
+                }
+                let call = open.get_or_insert_with(|| {
+                    self.calls_made += 1;
+                    Call::new(self.calls_made, caller)
+                });
+                commands += queue.write(call, now);
+                flight.keys.push(key);
+                if let Some(call) = open.take_if(|_| self.settings.servers.is_cluster()) {
+                    finish(call, &mut flight, queue.detour.take().is_some());
+                }
+            }
+        }
+        open.into_iter().for_each(|call| finish(call, &mut flight, false));
+        if flight.keys.is_empty() {
+            return;
+        }
+
+        (node.flights, node.lacks_script) = (node.flights + 1, false);
+        let (mut redis, inbox) = (connection.redis.clone(), self.inbox.clone());
+        let deadline = self.settings.deadline;
+        tokio::spawn(async move {
+            let replies =
+                within(deadline, redis.send_packed_commands(&pipeline, 0, pipeline.len())).await;
+            _ = inbox.send(Message::Landing(Box::new(Landing { flight, replies })));
+        });
+    }
+
+    pub(super) fn land(&mut self, Landing { flight, replies }: Landing, now: Instant) {
+        self.nodes.all[flight.node].flights -= 1;
+        for (place, keys) in &flight.calls {
+            let keys = &flight.keys[keys.clone()];
+            let outcome = match replies.as_ref().map(|replies| &replies[*place]) {
+                Ok(Value::ServerError(error)) => self.bounce(flight.node, keys, error, now),
+                Ok(reply) => self.read(flight.node, keys, reply, now),
+                Err(cause) => Err((keys, cause.clone())),
+            };
+            let Err((lost, cause)) = outcome else { continue };
+            let node = &self.nodes.all[flight.node];
+            let error = unavailable(&node.address, &cause);
+            // First, so that whoever is failed does not find the server up and wait for it again.
+            if node.epoch == flight.epoch {
+                self.change_state(flight.node, State::Down(error.clone()), now);
+            }
+            for &key in lost {
+                self.queues.get_mut(&key).into_iter().for_each(|queue| queue.lose(&error));
+                self.schedule(key, now);
+            }
+        }
+    }
+
+    /// Fails if the server is not fit to use, with the keys whose fate is unknown and the cause.
+    fn read<'a>(
+        &mut self,
+        node: usize,
+        keys: &'a [KeyDigest],
+        reply: &Value,
+        now: Instant,
+    ) -> Result<(), Lost<'a>> {
+        let garbled = |read: usize| move |Garbled| (&keys[read..], StoreError::from(Garbled).0);
+        let (mut reply, time) = Reply::open(reply).map_err(garbled(0))?;
+        if let State::Up(connection) = &mut self.nodes.all[node].state {
+            connection.skew = skew(time);
+        }
+        for (place, &key) in keys.iter().enumerate() {
+            let queue = self.queues.get_mut(&key).expect("a key in flight keeps its queue");
+            match reply.status().map_err(garbled(place))? {
+                Status::Done => queue.read(&mut reply, time).map_err(garbled(place + 1))?,
+                Status::NotRun => queue.resolve_as_not_run(),
+                Status::Failed(cause) if cause.contains("READONLY") => {
+                    return Err((&keys[place..], cause.into()));
+                }
+                Status::Failed(cause) => {
+                    let error =
+                        StoreError(format!("Redis failed on the key {}: {cause}", queue.name()));
+                    // The script is stopped for want of memory only before it has written anything.
+                    if cause.contains("OOM ") {
+                        queue.take_back();
+                    } else {
+                        queue.lose(&error);
+                    }
+                    self.rest(key, &error);
+                    continue;
+                }
+            }
+            self.schedule(key, now);
+        }
+        Ok(())
+    }
+
+    /// Sends the keys again if the error says that the script did not run, and what would help.
+    fn bounce<'a>(
+        &mut self,
+        node: usize,
+        keys: &'a [KeyDigest],
+        error: &ServerError,
+        now: Instant,
+    ) -> Result<(), Lost<'a>> {
+        let target = error.details().and_then(|details| {
+            let (host, port) = details.split_once(' ')?.1.rsplit_once(':')?;
+            Some(self.settings.servers.address(
+                host,
+                port.parse().ok()?,
+                &self.nodes.all[node].address,
+            ))
+        });
+        let target = match (error.code(), target) {
+            ("NOSCRIPT", _) => {
+                self.nodes.all[node].lacks_script = true;
+                None
+            }
+            ("MOVED" | "ASK", Some(target)) if self.settings.servers.is_cluster() => {
+                Some(self.nodes.open(target))
+            }
+            _ => return Err((keys, error.to_string())),
+        };
+        for &key in keys {
+            let queue = self.queues.get_mut(&key).expect("a key in flight keeps its queue");
+            queue.take_back();
+            match target {
+                Some(target) if error.code() == "MOVED" => self.nodes.set_owner(queue.key, target),
+                _ => queue.detour = target,
+            }
+            queue.bounces += 1;
+            if queue.bounces <= MAX_BOUNCES {
+                self.schedule(key, now);
+            } else {
+                queue.bounces = 0;
+                let error = StoreError(format!(
+                    "Redis keeps sending back the key {}: {error}",
+                    queue.name()
+                ));
+                self.rest(key, &error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails a key's callers, and leaves the rest of its work until something else is asked of it
+    /// or the next round of retries.
+    fn rest(&mut self, key: KeyDigest, error: &StoreError) {
+        if self.log.has_room() {
+            tracing::error!(target: "tower_quota", "{error}");
+        }
+        if let Some(queue) = self.queues.get_mut(&key) {
+            queue.give_up(error, None);
+            if queue.is_finished() {
+                self.queues.remove(&key);
+            }
+        }
+    }
+}
+
+type Lost<'a> = (&'a [KeyDigest], String);

@@ -1,0 +1,260 @@
+//! One key's commands, in order.
+//!
+//! A key is in one call at a time. If a call that moves money is lost, the key's next call does
+//! nothing but find out what became of it.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use tokio::{sync::mpsc, time::Instant};
+
+use super::Leases;
+use crate::{
+    StoreError,
+    store::redis::{
+        Section,
+        commands::{Command, Context, IfLost},
+        section::Key,
+        wire::{Call, Garbled, JOURNAL_LIFE, Mode, Reply},
+    },
+    time::Now,
+};
+
+/// Bounds the time that one key keeps Redis busy, and the size of its journal.
+const MAX_COMMANDS: usize = 128;
+
+pub(super) struct Queue {
+    section: Arc<Section>,
+    pub(super) key: Key,
+    pub(super) leases: Leases,
+    entries: VecDeque<Entry>,
+    /// How many of the entries are in a call, or were in one whose fate is not known.
+    sent: usize,
+    /// That call's number and time, if it is in the journal.
+    journaled: Option<(u64, Instant)>,
+    is_in_doubt: bool,
+    pub(super) is_in_flight: bool,
+    /// Whether it waits for room in a call, and if so, whether as urgent.
+    pub(super) listed_as_urgent: Option<bool>,
+    /// The node that a migrating slot has sent it to, for one call.
+    pub(super) detour: Option<usize>,
+    /// How often in a row it has been sent back.
+    pub(super) bounces: u8,
+}
+
+struct Entry {
+    command: Box<dyn Command>,
+    /// `None` once nobody waits.
+    deadline: Option<Instant>,
+    /// For a command that must be delivered though nobody waits. The driver counts these.
+    debt: Option<Arc<()>>,
+}
+
+impl Queue {
+    pub(super) fn new(section: Arc<Section>, key: Key) -> Self {
+        Self {
+            section,
+            key,
+            leases: Leases::default(),
+            entries: VecDeque::with_capacity(1),
+            sent: 0,
+            journaled: None,
+            is_in_doubt: false,
+            is_in_flight: false,
+            listed_as_urgent: None,
+            detour: None,
+            bounces: 0,
+        }
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.section.name_of(self.key)
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        !self.entries.is_empty() || self.leases.are_due()
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.entries.is_empty() && self.leases.is_empty() && !self.is_in_flight
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        self.entries.iter().rev().any(|entry| entry.deadline.is_some())
+    }
+
+    pub(super) fn is_overdue(&self, now: Instant) -> bool {
+        self.entries.iter().any(|entry| entry.deadline.is_some_and(|deadline| deadline <= now))
+    }
+
+    pub(super) fn push_awaited(&mut self, command: Box<dyn Command>, deadline: Instant) {
+        self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
+    }
+
+    /// Returns false if there is no `room` for `command`, and it cannot join the one before.
+    pub(super) fn push_owed(&mut self, command: Box<dyn Command>, room: Option<Arc<()>>) -> bool {
+        let mut unsent = self.entries.range_mut(self.sent..);
+        if unsent.next_back().is_some_and(|last| last.command.absorb(&*command)) {
+            return true;
+        }
+        room.map(|debt| self.entries.push_back(Entry { command, deadline: None, debt: Some(debt) }))
+            .is_some()
+    }
+
+    pub(super) fn push_barrier(
+        &mut self,
+        errors: mpsc::UnboundedSender<StoreError>,
+        deadline: Instant,
+    ) {
+        self.push_awaited(Box::new(Barrier { errors, now: self.section.clock.now() }), deadline);
+    }
+
+    /// Adds the key to `call`, and says how many commands that was.
+    pub(super) fn write(&mut self, call: &mut Call, now: Instant) -> usize {
+        self.is_in_flight = true;
+        let (name, clock) = (self.name(), &self.section.clock);
+        if let Some((number, _)) = self.journaled.filter(|_| self.is_in_doubt) {
+            call.key(name, Mode::Recovery, |call| _ = call.number(number));
+            return 1;
+        }
+        self.sent = self.entries.len().min(MAX_COMMANDS);
+        let commands = || self.entries.range(..self.sent).map(|entry| &entry.command);
+        let is_journaled = commands().any(|command| command.if_lost() == IfLost::FindOut);
+        self.journaled = is_journaled.then_some((call.number, now));
+        call.key(name, if is_journaled { Mode::Journaled } else { Mode::Plain }, |call| {
+            if self.leases.are_due() {
+                call.set_time(clock, || clock.now());
+                self.leases.write(call);
+            }
+            for command in commands() {
+                call.set_time(clock, || command.now());
+                command.write(call, &mut self.leases);
+            }
+        });
+        self.sent.max(1)
+    }
+
+    /// The commands have run, in this call or the lost one, and `reply` has their answers.
+    pub(super) fn read(&mut self, reply: &mut Reply<'_>, server_time: u64) -> Result<(), Garbled> {
+        let clock = &self.section.clock;
+        let offset =
+            if clock.is_manual() { 0 } else { server_time as i64 - clock.now().tick.0 as i64 };
+        let mut context =
+            Context { section: &self.section, key: self.key, leases: &mut self.leases, offset };
+        let mut outcome = Ok(());
+        for mut entry in self.entries.drain(..self.sent) {
+            outcome = outcome.and_then(|()| entry.command.read(reply, &mut context));
+            if outcome.is_err() && entry.deadline.is_some() {
+                entry.command.fail(&Garbled.into(), &self.section, self.key);
+            }
+        }
+        (self.sent, self.bounces, self.is_in_flight, self.is_in_doubt) = (0, 0, false, false);
+        self.leases.prune();
+
+        // What has just been heard may be all that those who came meanwhile need.
+        while !self.leases.are_due()
+            && let Some(first) = self.entries.front_mut()
+            && first.command.is_answered_here(&self.section, self.key)
+        {
+            self.entries.pop_front();
+        }
+        outcome
+    }
+
+    /// The lost call never ran.
+    pub(super) fn resolve_as_not_run(&mut self) {
+        self.is_in_doubt = false;
+        self.take_back();
+    }
+
+    /// The call in flight did not run.
+    pub(super) fn take_back(&mut self) {
+        self.is_in_flight = false;
+        self.leases.renew();
+        if !self.is_in_doubt {
+            self.sent = 0;
+            self.entries.retain(Entry::is_wanted);
+        }
+    }
+
+    /// The call in flight may or may not have run.
+    pub(super) fn lose(&mut self, error: &StoreError) {
+        self.give_up(error, None);
+        self.is_in_doubt = self.journaled.is_some();
+        if !self.is_in_doubt {
+            self.forget_sent(|entry| entry.command.if_lost() == IfLost::Repeat);
+        }
+        self.take_back();
+    }
+
+    /// Gives up a lost call that Redis may no longer remember, and says whether there was one.
+    pub(super) fn abandon_old_doubt(&mut self, now: Instant) -> bool {
+        let life = Duration::from_micros(JOURNAL_LIFE);
+        let is_old = self.journaled.is_some_and(|(_, sent_at)| now > sent_at + life);
+        let abandons = self.is_in_doubt && !self.is_in_flight && is_old;
+        if abandons {
+            self.forget_sent(|_| false);
+            self.resolve_as_not_run();
+        }
+        abandons
+    }
+
+    /// Fails those who wait with a deadline up to `due_by`, or all of them. Returns the next deadline.
+    pub(super) fn give_up(
+        &mut self,
+        error: &StoreError,
+        due_by: Option<Instant>,
+    ) -> Option<Instant> {
+        let (mut place, mut next) = (0, None::<Instant>);
+        self.entries.retain_mut(|entry| {
+            if entry.deadline.take_if(|deadline| due_by.is_none_or(|by| *deadline <= by)).is_some()
+            {
+                entry.command.fail(error, &self.section, self.key);
+            }
+            next = next.into_iter().chain(entry.deadline).min();
+            place += 1;
+            place <= self.sent || entry.is_wanted()
+        });
+        next
+    }
+
+    fn forget_sent(&mut self, keep: impl Fn(&Entry) -> bool) {
+        let mut place = 0;
+        self.entries.retain(|entry| {
+            place += 1;
+            place > self.sent || keep(entry)
+        });
+        self.sent = 0;
+    }
+}
+
+impl Entry {
+    fn is_wanted(&self) -> bool {
+        self.deadline.is_some() || self.debt.is_some()
+    }
+}
+
+/// Does nothing, once all that came before it is done.
+struct Barrier {
+    errors: mpsc::UnboundedSender<StoreError>,
+    now: Now,
+}
+
+impl Command for Barrier {
+    fn now(&self) -> Now {
+        self.now
+    }
+
+    fn write(&self, _: &mut Call, _: &mut Leases) {}
+
+    fn read(&mut self, _: &mut Reply<'_>, _: &mut Context<'_>) -> Result<(), Garbled> {
+        Ok(())
+    }
+
+    fn fail(&mut self, error: &StoreError, _: &Arc<Section>, _: Key) {
+        _ = self.errors.send(error.clone());
+    }
+
+    fn is_answered_here(&mut self, _: &Section, _: Key) -> bool {
+        true
+    }
+}

@@ -1,0 +1,50 @@
+-- What every part of the script shares: the call, the time, and the fields of the key at hand.
+--
+-- Numbers are doubles, and so exact only below 2^53. Times are in microseconds.
+
+local command, pack, unpack_struct = redis.call, struct.pack, struct.unpack
+local floor, min, max = math.floor, math.min, math.max
+
+local MAX_COUNT = 999999999999999
+local MAX_USED = 2 * MAX_COUNT
+local EXACT = 2 ^ 52
+local FOREVER = 2 ^ 53
+local DAY = 86400e6
+
+local call = cmsgpack.unpack(ARGV[1])
+
+local real_time = call.time
+if not real_time then
+  local time = command('TIME')
+  real_time = time[1] * 1e6 + time[2]
+end
+
+-- For durations and for calendars. Only a manual clock sets them apart from the real time.
+local now, date = real_time, real_time
+
+-- One hash holds all that a Layer knows of a key, so that a cluster moves it in one piece.
+local key
+
+-- Fields other than limits' states, which are to be written, or if false, deleted.
+local changes
+
+local function get(field)
+  if changes and changes[field] ~= nil then
+    return changes[field]
+  end
+  return command('HGET', key, field)
+end
+
+local function put(field, value)
+  changes = changes or {}
+  changes[field] = value
+end
+
+local function damaged(field)
+  error('its field "' .. field .. '" is in an unknown format', 0)
+end
+
+-- Each kind of limit is made only if the call has one. It has the operations of its namesake in
+-- Rust, and `read` and `write` for its state. A state has `latest`, before which time never runs,
+-- and `kept`, until which the hash is known to live.
+local kinds = {}

@@ -1,0 +1,296 @@
+//! The script's arguments and its reply, which are MessagePack since Lua reads and writes that in C.
+
+use std::{sync::Arc, time::Duration};
+
+use redis::{Cmd, Value};
+use rmp::encode::{self, ByteBuf};
+
+use super::Settings;
+use crate::{
+    StoreError,
+    clock::{Clock, unix_time},
+    limit::{FailureRule, Moment, Recipe, Rule},
+    time::{CENTURY, DAY, MINUTE, Micros, Now, SECOND, Tick, micros},
+};
+
+pub(super) const SCRIPT: &str = concat!(
+    include_str!("script/base.lua"),
+    include_str!("script/window.lua"),
+    include_str!("script/bucket.lua"),
+    include_str!("script/counters.lua"),
+    include_str!("script/slots.lua"),
+    include_str!("script/states.lua"),
+    include_str!("script/steps.lua"),
+    include_str!("script/journal.lua"),
+    include_str!("script/main.lua"),
+);
+
+/// In every key's name. Change it with the meaning of anything that the script stores.
+pub(super) const FORMAT: u32 = 1;
+
+/// How long Redis remembers an instance's last call about a key.
+pub(super) const JOURNAL_LIFE: Micros = DAY;
+
+/// More than any limit or balance, and small enough for Lua to add to one.
+pub(super) const MAX_UNITS: u64 = 1 << 52;
+
+/// A manual clock can go further, but Lua could not add a lock's length to it.
+const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
+
+const HOUR: Micros = 60 * MINUTE;
+
+/// How the script is to treat one key's steps.
+#[derive(Clone, Copy)]
+pub(super) enum Mode {
+    Plain = 0,
+    /// They run at most once, and their answers are kept.
+    Journaled = 1,
+    /// There are none, but the number of a journaled call whose reply was lost.
+    Recovery = 2,
+}
+
+/// What a call says of the instance that makes it.
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    instance: u64,
+    lease: Duration,
+    /// The server's time, as far as is known.
+    date: Micros,
+    sets_the_time: bool,
+}
+
+impl Caller {
+    /// `skew` is what to add to this machine's date to get the server's.
+    pub(super) fn new(instance: u64, settings: &Settings, skew: i64) -> Self {
+        let date = unix_time().saturating_add_signed(skew);
+        Self { instance, lease: settings.lease, date, sets_the_time: settings.uses_own_clock }
+    }
+}
+
+/// One call of the script, as it is being written.
+pub(super) struct Call {
+    pub(super) number: u64,
+    caller: Caller,
+    has_manual_clock: bool,
+    tick: Option<Tick>,
+    keys: Vec<String>,
+    /// Each list of limits is written once, and known by its place.
+    set_ids: Vec<SetId>,
+    sets: ByteBuf,
+    steps: ByteBuf,
+    step_values: u32,
+}
+
+#[derive(PartialEq)]
+enum SetId {
+    Limits { address: usize, billing_day: Option<u8>, hour: u64 },
+    Lockout(FailureRule),
+}
+
+impl Call {
+    pub(super) fn new(number: u64, caller: Caller) -> Self {
+        Self {
+            number,
+            caller,
+            has_manual_clock: false,
+            tick: None,
+            keys: Vec::new(),
+            set_ids: Vec::new(),
+            sets: open_array(),
+            steps: open_array(),
+            step_values: 0,
+        }
+    }
+
+    /// Adds a key, with the steps that `write` adds.
+    pub(super) fn key(&mut self, name: String, mode: Mode, write: impl FnOnce(&mut Self)) {
+        self.keys.push(name);
+        self.number(mode as u64);
+        let length_at = self.steps.as_vec().len();
+        let Ok(()) = encode::write_u32(&mut self.steps, 0);
+        self.step_values += 1;
+        write(self);
+        fill_in(&mut self.steps, length_at, self.step_values);
+    }
+
+    pub(super) fn step(&mut self, name: &str) -> &mut Self {
+        self.text(name)
+    }
+
+    pub(super) fn number(&mut self, number: u64) -> &mut Self {
+        write_number(&mut self.steps, number);
+        self.step_values += 1;
+        self
+    }
+
+    pub(super) fn text(&mut self, text: &str) -> &mut Self {
+        write_text(&mut self.steps, text);
+        self.step_values += 1;
+        self
+    }
+
+    /// Makes the steps that follow run at the moment `made`, if `clock` is a manual one.
+    pub(super) fn set_time(&mut self, clock: &Clock, made: impl FnOnce() -> Now) {
+        if clock.is_manual() {
+            let Now { tick, unix } = made();
+            let date = unix.min(LAST_MOMENT);
+            (self.has_manual_clock, self.caller.date, self.tick) = (true, date, Some(tick));
+            self.step("clock").number(tick.0.min(LAST_MOMENT)).number(date);
+        } else {
+            self.tick.get_or_insert_with(|| clock.now().tick);
+        }
+    }
+
+    /// When the next step will run, on the Layer's clock.
+    pub(super) fn tick(&self) -> Tick {
+        self.tick.unwrap_or_default()
+    }
+
+    /// `rules` must stay where they are until the call is finished.
+    pub(super) fn limits(&mut self, rules: &[Arc<Rule>], billing_day: Option<u8>) -> &mut Self {
+        let address = match rules {
+            [only] => Arc::as_ptr(only).addr(),
+            _ => rules.as_ptr().addr(),
+        };
+        // A cap's periods are worked out from an hour back, since the server's clock is not ours.
+        let hour = (self.caller.date / HOUR).saturating_sub(1);
+        let from = Moment { unix: hour * HOUR, billing_day, ..Moment::default() };
+        let recipes = rules.iter().map(|rule| rule.recipe(from));
+        self.set(SetId::Limits { address, billing_day, hour }, recipes)
+    }
+
+    pub(super) fn limit(&mut self, rule: &Arc<Rule>, billing_day: Option<u8>) -> &mut Self {
+        self.limits(std::slice::from_ref(rule), billing_day)
+    }
+
+    pub(super) fn lockout(&mut self, rule: &FailureRule) -> &mut Self {
+        self.set(SetId::Lockout(*rule), rule.recipes().into_iter())
+    }
+
+    fn set(&mut self, id: SetId, recipes: impl ExactSizeIterator<Item = Recipe>) -> &mut Self {
+        let place = self.set_ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+            let Ok(_) = encode::write_array_len(&mut self.sets, recipes.len() as u32);
+            for Recipe { field, kind, numbers } in recipes {
+                write_table(&mut self.sets, &[("field", &field), ("kind", kind)], &numbers);
+            }
+            self.set_ids.push(id);
+            self.set_ids.len() - 1
+        });
+        self.number(place as u64 + 1)
+    }
+
+    /// `script` is the hash that the server knows it by.
+    pub(super) fn finish(mut self, script: &str) -> Cmd {
+        let Caller { instance, lease, sets_the_time, .. } = self.caller;
+        // Keys expire in real time, which goes on while a manual clock stands still.
+        let spare = if self.has_manual_clock { HOUR } else { 2 * SECOND };
+        let numbers = [
+            ("instance", instance),
+            ("number", self.number),
+            ("lease", micros(lease)),
+            ("spare", spare),
+            ("journal_life", JOURNAL_LIFE),
+            ("time", unix_time()),
+        ];
+        let mut heading = ByteBuf::new();
+        write_table(&mut heading, &[], &numbers[..numbers.len() - usize::from(!sets_the_time)]);
+        fill_in(&mut self.sets, 0, self.set_ids.len() as u32);
+        fill_in(&mut self.steps, 0, self.step_values);
+
+        let mut command = redis::cmd("EVALSHA");
+        command.arg(script).arg(self.keys.len()).arg(self.keys);
+        command.arg(heading.as_slice()).arg(self.sets.as_slice()).arg(self.steps.as_slice());
+        command
+    }
+}
+
+/// An array whose length is filled in at the end.
+fn open_array() -> ByteBuf {
+    vec![rmp::Marker::Array32.to_u8(), 0, 0, 0, 0].into()
+}
+
+/// Sets the 32-bit number that follows the marker at `at`.
+fn fill_in(bytes: &mut ByteBuf, at: usize, number: u32) {
+    bytes.as_mut_vec()[at + 1..at + 5].copy_from_slice(&number.to_be_bytes());
+}
+
+fn write_table(bytes: &mut ByteBuf, texts: &[(&str, &str)], numbers: &[(&str, u64)]) {
+    let Ok(_) = encode::write_map_len(bytes, (texts.len() + numbers.len()) as u32);
+    for &(name, text) in texts {
+        write_text(bytes, name);
+        write_text(bytes, text);
+    }
+    for &(name, number) in numbers {
+        write_text(bytes, name);
+        write_number(bytes, number);
+    }
+}
+
+fn write_number(bytes: &mut ByteBuf, number: u64) {
+    let Ok(_) = encode::write_uint(bytes, number);
+}
+
+fn write_text(bytes: &mut ByteBuf, text: &str) {
+    let Ok(()) = encode::write_str(bytes, text);
+}
+
+/// The rest of a reply.
+pub(super) struct Reply<'a>(&'a [u8]);
+
+/// What the script says of one key.
+pub(super) enum Status<'a> {
+    /// The steps' answers follow.
+    Done,
+    /// The lost call never ran, and now never will.
+    NotRun,
+    Failed(&'a str),
+}
+
+/// A reply that the script cannot have written.
+pub(super) struct Garbled;
+
+impl<'a> Reply<'a> {
+    /// Also gives the server's time.
+    pub(super) fn open(reply: &'a Value) -> Result<(Self, Micros), Garbled> {
+        let Value::BulkString(bytes) = reply else {
+            return Err(Garbled);
+        };
+        let mut bytes = bytes.as_slice();
+        rmp::decode::read_array_len(&mut bytes).map_err(|_| Garbled)?;
+        let mut reply = Self(bytes);
+        let time = reply.number()?;
+        Ok((reply, time))
+    }
+
+    pub(super) fn status(&mut self) -> Result<Status<'a>, Garbled> {
+        self.text().map(Status::Failed).or_else(|Garbled| match self.number()? {
+            0 => Ok(Status::Done),
+            1 => Ok(Status::NotRun),
+            _ => Err(Garbled),
+        })
+    }
+
+    pub(super) fn number(&mut self) -> Result<u64, Garbled> {
+        rmp::decode::read_int(&mut self.0).map_err(|_| Garbled)
+    }
+
+    pub(super) fn numbers<const N: usize>(&mut self) -> Result<[u64; N], Garbled> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            *number = self.number()?;
+        }
+        Ok(numbers)
+    }
+
+    pub(super) fn text(&mut self) -> Result<&'a str, Garbled> {
+        let (text, rest) = rmp::decode::read_str_from_slice(self.0).map_err(|_| Garbled)?;
+        self.0 = rest;
+        Ok(text)
+    }
+}
+
+impl From<Garbled> for StoreError {
+    fn from(Garbled: Garbled) -> Self {
+        Self("Redis sent a reply that makes no sense".into())
+    }
+}

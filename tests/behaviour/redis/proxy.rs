@@ -1,0 +1,119 @@
+//! A network between an instance and its server, which can lose replies and hold back requests.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use super::Server;
+
+pub(super) struct Proxy {
+    port: u16,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    trap: Option<Trap>,
+    held: Option<(TcpStream, Vec<u8>)>,
+    is_closed: bool,
+}
+
+/// What befalls the next call of the script that has a step of this name.
+#[derive(Clone, Copy)]
+pub(super) enum Trap {
+    /// It runs, and the connection then closes with no reply.
+    DropReply(&'static str),
+    /// It runs, and the connection then stays silent.
+    Silence(&'static str),
+    /// The connection closes, and the call reaches the server only when it is released.
+    Hold(&'static str),
+}
+
+impl Proxy {
+    pub(super) fn to(server: &Server) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let proxy = Self { port: listener.local_addr().unwrap().port(), state: Arc::default() };
+        let (state, port) = (Arc::clone(&proxy.state), server.port);
+        thread::spawn(move || {
+            for client in listener.incoming().take_while(|_| !state.lock().unwrap().is_closed) {
+                let (state, server) = (Arc::clone(&state), TcpStream::connect(("127.0.0.1", port)));
+                thread::spawn(move || relay(client?, server?, &state));
+            }
+        });
+        proxy
+    }
+
+    pub(super) fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub(super) fn set(&self, trap: Trap) {
+        self.state.lock().unwrap().trap = Some(trap);
+    }
+
+    pub(super) fn has_sprung(&self) -> bool {
+        self.state.lock().unwrap().trap.is_none()
+    }
+
+    /// Returns once the server has run the call that was held.
+    pub(super) fn release(&self) {
+        let (mut server, call) = self.state.lock().unwrap().held.take().unwrap();
+        server.write_all(&call).unwrap();
+        assert!(server.read(&mut [0]).unwrap() > 0);
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.state.lock().unwrap().is_closed = true;
+        _ = TcpStream::connect(("127.0.0.1", self.port));
+    }
+}
+
+fn relay(
+    mut client: TcpStream,
+    mut server: TcpStream,
+    state: &Mutex<State>,
+) -> std::io::Result<()> {
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let back = Arc::new(Mutex::new(Some(client.try_clone()?)));
+    let (mut replies, way_back) = (server.try_clone()?, Arc::clone(&back));
+    thread::spawn(move || {
+        let mut bytes = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = replies.read(&mut bytes) {
+            way_back
+                .lock()
+                .unwrap()
+                .iter_mut()
+                .for_each(|client| _ = client.write_all(&bytes[..length]));
+        }
+    });
+
+    let mut bytes = vec![0; 1 << 16];
+    while let length @ 1.. = client.read(&mut bytes)? {
+        let sent = &bytes[..length];
+        let has = |word: &str| sent.windows(word.len()).any(|text| text == word.as_bytes());
+        let mut state = state.lock().unwrap();
+        let trap = state.trap.take_if(
+            |&mut (Trap::DropReply(step) | Trap::Silence(step) | Trap::Hold(step))| {
+                has("EVALSHA") && has(step)
+            },
+        );
+        if trap.is_some() {
+            *back.lock().unwrap() = None;
+        }
+        if let Some(Trap::Hold(_)) = trap {
+            state.held = Some((TcpStream::connect(server.peer_addr()?)?, sent.to_vec()));
+        } else {
+            server.write_all(sent)?;
+        }
+        if let Some(Trap::DropReply(_) | Trap::Hold(_)) = trap {
+            client.shutdown(Shutdown::Both)?;
+        }
+    }
+    server.shutdown(Shutdown::Write)
+}

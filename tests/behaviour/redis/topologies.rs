@@ -1,0 +1,141 @@
+//! Sentinel and Cluster, while their keys move.
+
+use redis::InfoDict;
+use rustix::process::Signal;
+use tower_quota::{Cause, UsageCap};
+
+use super::{load::Load, server::cluster, *};
+
+/// A primary, its replica, and a Sentinel that knows of both.
+fn watched_pair() -> [Server; 3] {
+    let primary = Server::start();
+    let replica = Server::with(&format!("replicaof 127.0.0.1 {}", primary.port));
+    eventually("the replica is in step", || {
+        primary.command("INCR writes");
+        replica.try_query::<u64>("GET writes").ok() == Some(primary.query("GET writes"))
+    });
+    let sentinel = Server::with(&format!(
+        "sentinel monitor Main 127.0.0.1 {} 1\nsentinel down-after-milliseconds Main 1000\n",
+        primary.port,
+    ));
+    eventually("Sentinel knows the replica", || {
+        let replicas: Vec<std::collections::HashMap<String, String>> =
+            sentinel.query("SENTINEL REPLICAS Main");
+        replicas.iter().any(|replica| replica["master-link-status"] == "ok")
+    });
+    [primary, replica, sentinel]
+}
+
+fn through(sentinel: &Server) -> RedisStore {
+    let missing = Server::stopped("");
+    RedisStore::sentinel([missing.url(), sentinel.url()], "redis://Main")
+}
+
+/// Replication does not wait, so a failover can lose the last moment's charges and settlements.
+fn assert_nearly_balances(load: Load, lost_requests: i64) {
+    for (charged, served) in load.stop() {
+        assert!(
+            (served - 3 * lost_requests..=served + 4 * 7).contains(&charged),
+            "{charged} for {served}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn sentinel_failover_after_the_primary_dies() {
+    let _turn = turn();
+    let [mut primary, replica, sentinel] = watched_pair();
+    let load = Load::start(through(&sentinel));
+    primary.kill();
+    load.fails_closed();
+    load.recovers();
+    assert_eq!(replica.query::<InfoDict>("INFO").get("role"), Some("master".to_owned()));
+    // A server sends its replica each write before it answers, and loopback loses nothing.
+    assert_nearly_balances(load, 4);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn sentinel_failover_is_followed_while_the_old_primary_still_answers() {
+    let _turn = turn();
+    let [primary, replica, sentinel] = watched_pair();
+    let load = Load::start(through(&sentinel));
+    let before = load.paid();
+    sentinel.command("SENTINEL FAILOVER Main");
+    eventually("the replica is in use", || replica.calls("evalsha") > 0);
+    assert_eq!(primary.query::<InfoDict>("INFO").get("role"), Some("master".to_owned()));
+    let meanwhile = load.paid() - before;
+    load.recovers();
+    assert_nearly_balances(load, meanwhile as i64 + 4);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn demoted_primary_is_left_until_it_is_promoted_again() {
+    let _turn = turn();
+    let (server, nobody) = (Server::start(), Server::stopped(""));
+    let load = Load::start(RedisStore::new(server.url()));
+    server.command(&format!("REPLICAOF 127.0.0.1 {}", nobody.port));
+    load.fails_closed();
+    eventually("the cause is logged", || log().contains("it is a replica"));
+    server.command("REPLICAOF NO ONE");
+    load.recovers();
+    load.balances();
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn cluster_slot_migration_under_load_goes_unnoticed() {
+    let _turn = turn();
+    let nodes = cluster();
+    let load = Load::start(RedisStore::cluster([nodes[0].url()]).deadline(MINUTE));
+    assert!(nodes.iter().all(|node| node.query::<u64>("DBSIZE") > 5));
+
+    let [from, to, _] = &nodes;
+    let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));
+    let slot_of = |key: &String| from.query::<u16>(&format!("CLUSTER KEYSLOT {key}"));
+    let slots: std::collections::BTreeSet<_> =
+        from.query::<Vec<String>>("KEYS *").iter().map(slot_of).collect();
+    for slot in &slots {
+        to.command(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
+        from.command(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
+    }
+    load.recovers();
+    // The script has to be loaded again on the way, too.
+    to.command("SCRIPT FLUSH");
+    for key in from.query::<Vec<String>>("KEYS *") {
+        from.command(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", to.port));
+    }
+    load.recovers();
+    assert!(to.calls("asking") > 0);
+    for slot in &slots {
+        for node in [to, from] {
+            node.command(&format!("CLUSTER SETSLOT {slot} NODE {to_id}"));
+        }
+    }
+    load.recovers();
+
+    assert_eq!((from.query::<u64>("DBSIZE"), load.unavailable()), (0, 0));
+    load.balances();
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn frozen_cluster_node_takes_only_its_own_keys_with_it() {
+    let _turn = turn();
+    let nodes = cluster();
+    let urls = || nodes.iter().map(Server::url);
+    let load = Load::start(RedisStore::cluster(urls()));
+    let caps =
+        limiter(connected(RedisStore::cluster(urls()).deadline(SECOND)), None, UsageCap::daily(10));
+
+    nodes[0].signal(Signal::STOP);
+    load.fails_closed();
+    let causes = (0..90_u64).filter_map(|key| block_on(caps.check(key)).err()).map(|it| it.cause());
+    let causes: Vec<_> = causes.collect();
+    assert!((15..45).contains(&causes.len()) && causes.iter().all(|&it| it == Cause::Unavailable));
+    nodes[0].signal(Signal::CONT);
+    load.recovers();
+    load.balances();
+}
