@@ -1,7 +1,7 @@
 //! The Redis store beside the usual design, one script call for each limit of each request.
 //!
 //! `cargo bench --all-features --bench redis` runs every row, and `-- hot` after it runs those with
-//! that word in their name. It starts its own `redis-server`.
+//! that word in their name; `^` and `$` match its start and end. It starts its own `redis-server`.
 
 #[expect(dead_code, reason = "the tests' faults")]
 #[path = "../tests/behaviour/redis/server.rs"]
@@ -29,7 +29,7 @@ use crate::server::{Server, eventually, free_port};
 
 const HOUR: Duration = Duration::from_secs(3_600);
 const PLENTY: u64 = 100_000_000;
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 11;
 const ROUND: Duration = Duration::from_millis(400);
 
 /// The generic cell rate algorithm. It answers whether it admits, what remains, and the reset.
@@ -76,9 +76,7 @@ async fn main() {
         "| Work | Ours, requests/s | Usual, requests/s | Ratio | Ours, µs of Redis | Usual, µs of Redis |"
     );
     println!("|---|--:|--:|--:|--:|--:|");
-    for row in
-        rows.into_iter().filter(|row| row.name.to_lowercase().contains(&filter.to_lowercase()))
-    {
+    for row in rows.into_iter().filter(|row| format!("^{}$", row.name).contains(&filter)) {
         let server = if row.is_cluster { one_shard() } else { Server::start() };
         let keys: Rc<[_]> =
             (0..row.keys).map(|key| format!("{key:040}").try_into().unwrap()).collect();

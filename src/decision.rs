@@ -44,6 +44,13 @@ pub(crate) struct Ruling {
     pub(crate) unix: Micros,
 }
 
+impl Ruling {
+    #[cfg(feature = "redis")]
+    pub(crate) fn refusal(denial: Denial, unix: Micros) -> Self {
+        Self { decision: Err(Box::new(denial)), report: Report::default(), unix }
+    }
+}
+
 /// Of the `obstacles` to a charge, one for each rule: the greatest that refuses it, or else those of
 /// shadow limits.
 #[inline]

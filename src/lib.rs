@@ -90,13 +90,14 @@ pub mod service {
 }
 
 /// Makes `cargo test` compile the Rust in the manual.
-#[cfg(all(doctest, feature = "axum", feature = "persist"))]
+#[cfg(all(doctest, feature = "axum", feature = "persist", feature = "redis"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/lockout.md")]
 #[doc = include_str!("../docs/metering.md")]
 #[doc = include_str!("../docs/plans.md")]
+#[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/replies.md")]
 #[doc = include_str!("../docs/servers.md")]
 #[doc = include_str!("../docs/stores.md")]

@@ -20,6 +20,7 @@ pub(super) const SCRIPT: &str = concat!(
     include_str!("script/counters.lua"),
     include_str!("script/slots.lua"),
     include_str!("script/states.lua"),
+    include_str!("script/charge.lua"),
     include_str!("script/steps.lua"),
     include_str!("script/journal.lua"),
     include_str!("script/main.lua"),
@@ -38,6 +39,11 @@ pub(super) const MAX_UNITS: u64 = 1 << 52;
 const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
 
 const HOUR: Micros = 60 * MINUTE;
+
+/// Where things are in a key's part of the steps, which starts with one byte for the mode.
+const KEY_COUNT_AT: usize = 1;
+const LAST_INDEX_AT: usize = 6;
+const STEPS_AT: usize = 11;
 
 /// How the script is to treat one key's steps.
 #[derive(Clone, Copy)]
@@ -79,6 +85,8 @@ pub(super) struct Call {
     sets: ByteBuf,
     steps: ByteBuf,
     step_values: u32,
+    /// Where the last part of `steps` starts, and how many keys it is for.
+    last_part: (usize, u32),
 }
 
 #[derive(PartialEq)]
@@ -99,18 +107,32 @@ impl Call {
             sets: open_array(),
             steps: open_array(),
             step_values: 0,
+            last_part: (0, 0),
         }
     }
 
-    /// Adds a key, with the steps that `write` adds.
+    /// Adds a key, with the steps that `write` adds. Keys in a row with the same steps share them.
     pub(super) fn key(&mut self, name: String, mode: Mode, write: impl FnOnce(&mut Self)) {
         self.keys.push(name);
+        let (start, values_before) = (self.steps.as_vec().len(), self.step_values);
         self.number(mode as u64);
-        let length_at = self.steps.as_vec().len();
-        let Ok(()) = encode::write_u32(&mut self.steps, 0);
-        self.step_values += 1;
+        for _ in [KEY_COUNT_AT, LAST_INDEX_AT] {
+            let Ok(()) = encode::write_u32(&mut self.steps, 0);
+            self.step_values += 1;
+        }
         write(self);
-        fill_in(&mut self.steps, length_at, self.step_values);
+
+        let (earlier, part) = self.steps.as_slice().split_at(start);
+        let (last_start, key_count) = &mut self.last_part;
+        let is_same = |last: &[u8]| last[0] == part[0] && last[STEPS_AT..] == part[STEPS_AT..];
+        if *key_count > 0 && is_same(&earlier[*last_start..]) {
+            self.steps.as_mut_vec().truncate(start);
+            (self.step_values, *key_count) = (values_before, *key_count + 1);
+        } else {
+            (*last_start, *key_count) = (start, 1);
+            fill_in(&mut self.steps, start + LAST_INDEX_AT, self.step_values);
+        }
+        fill_in(&mut self.steps, *last_start + KEY_COUNT_AT, *key_count);
     }
 
     pub(super) fn step(&mut self, name: &str) -> &mut Self {
@@ -132,10 +154,10 @@ impl Call {
     /// Makes the steps that follow run at the moment `made`, if `clock` is a manual one.
     pub(super) fn set_time(&mut self, clock: &Clock, made: impl FnOnce() -> Now) {
         if clock.is_manual() {
-            let Now { tick, unix } = made();
-            let date = unix.min(LAST_MOMENT);
-            (self.has_manual_clock, self.caller.date, self.tick) = (true, date, Some(tick));
-            self.step("clock").number(tick.0.min(LAST_MOMENT)).number(date);
+            let made = made();
+            let Now { tick, unix } = manual_time(made);
+            (self.has_manual_clock, self.caller.date, self.tick) = (true, unix, Some(made.tick));
+            self.step("clock").number(tick.0).number(unix);
         } else {
             self.tick.get_or_insert_with(|| clock.now().tick);
         }
@@ -204,6 +226,11 @@ impl Call {
     }
 }
 
+/// What the script takes a manual clock's reading to be.
+pub(super) fn manual_time(Now { tick, unix }: Now) -> Now {
+    Now { tick: tick.min(Tick(LAST_MOMENT)), unix: unix.min(LAST_MOMENT) }
+}
+
 /// An array whose length is filled in at the end.
 fn open_array() -> ByteBuf {
     vec![rmp::Marker::Array32.to_u8(), 0, 0, 0, 0].into()
@@ -239,8 +266,8 @@ pub(super) struct Reply<'a>(&'a [u8]);
 
 /// What the script says of one key.
 pub(super) enum Status<'a> {
-    /// The steps' answers follow.
-    Done,
+    /// The steps ran at this time, in this call or the lost one, and their answers follow.
+    Ran(Micros),
     /// The lost call never ran, and now never will.
     NotRun,
     Failed(&'a str),
@@ -262,10 +289,11 @@ impl<'a> Reply<'a> {
         Ok((reply, time))
     }
 
-    pub(super) fn status(&mut self) -> Result<Status<'a>, Garbled> {
+    pub(super) fn status(&mut self, server_time: Micros) -> Result<Status<'a>, Garbled> {
         self.text().map(Status::Failed).or_else(|Garbled| match self.number()? {
-            0 => Ok(Status::Done),
+            0 => Ok(Status::Ran(server_time)),
             1 => Ok(Status::NotRun),
+            2 => self.number().map(Status::Ran),
             _ => Err(Garbled),
         })
     }

@@ -86,7 +86,9 @@ fn passwords_users_databases_and_sockets() {
     assert_counts(at(":s3cr3t@"));
     assert_counts(at("quota:s3cr3t%2F2@").prefix("limits:eu"));
     assert_counts(RedisStore::new(format!(" unix://{}?pass=s3cr3t\r\n", socket.display())));
-    for (credentials, code) in [("", "NOAUTH"), (":s3cr3t-but-wrong@", "WRONGPASS")] {
+    for (credentials, code) in
+        [("", "Authentication required"), (":s3cr3t-but-wrong@", "WRONGPASS")]
+    {
         let cause = why_not_ready(at(credentials));
         assert!(cause.contains(code), "{cause}");
     }

@@ -1,5 +1,6 @@
 //! The Redis store, against servers that each test starts for itself.
 //!
+//! `REDIS_SERVER=valkey-server` runs them against another program than `redis-server`.
 //! What these tests wait for happens in other processes, so they cannot all use the manual clock.
 
 mod connecting;

@@ -81,10 +81,9 @@ impl Command for ReadUsage {
         call.step("usage").limits(&self.rules, None);
     }
 
-    fn read(&mut self, reply: &mut Reply<'_>, _: &mut Context<'_>) -> Result<(), Garbled> {
-        let unix = reply.number()?;
+    fn read(&mut self, reply: &mut Reply<'_>, context: &mut Context<'_>) -> Result<(), Garbled> {
         let standing = |rule: &Arc<Rule>| {
-            let now = Moment { tick: Tick(reply.number()?), unix, ..self.now };
+            let now = context.now(self.now).not_before(Tick(reply.number()?));
             Ok(rule.reading(reply.numbers()?, 0).standing(rule, now))
         };
         self.respond.with(Ok(self.rules.iter().map(standing).collect::<Result<_, Garbled>>()?));

@@ -1,13 +1,13 @@
 //! Charging all of a key's limits, or none.
 
-use std::sync::Arc;
+use std::{any::Any, mem, sync::Arc};
 
 use smallvec::SmallVec;
 
 use super::{Command, Context, IfLost, Respond, settle::stamped_by_redis};
 use crate::{
     StoreError,
-    decision::{Answer, Correction, Denial, Obstacle, Report, Ruling, Shortfall, judge},
+    decision::{Answer, Correction, Denial, Obstacle, Report, Ruling, Shortfall, Standings, judge},
     limit::{Class, Moment, Reading, Rule},
     store::{
         Charge,
@@ -18,15 +18,18 @@ use crate::{
             wire::{Call, Garbled, MAX_UNITS, Reply},
         },
     },
-    time::{Now, Tick},
+    time::{Micros, Now},
 };
 
+/// Requests that are alike and wait together are charged in one step, so a busy key costs Redis
+/// little more than a quiet one.
 struct Admit {
     rules: Arc<[Arc<Rule>]>,
     now: Moment,
     cost: u64,
     wants_report: bool,
-    respond: Respond<Outcome>,
+    /// In order of arrival.
+    requests: SmallVec<[Respond<Outcome>; 1]>,
 }
 
 /// A ruling on its way to the request. If that has stopped waiting, dropping this undoes the charge.
@@ -49,8 +52,8 @@ impl Section {
         if self.shared.link.is_down() {
             return Answer::Now(self.decide_alone(key, charge));
         }
-        if let Some(ruling) = self.shared.refusals.recall(self, key.id, rules, now, cost) {
-            return Answer::Now(ruling);
+        if let Some((denial, unix)) = self.shared.refusals.recall(self, key.id, rules, now, cost) {
+            return Answer::Now(Ruling::refusal(denial, unix));
         }
 
         let (section, rules) = (Arc::clone(self), Arc::clone(rules));
@@ -59,7 +62,7 @@ impl Section {
             now,
             cost,
             wants_report,
-            respond,
+            requests: [respond].into(),
         });
         Answer::Later(Box::pin(async move {
             match outcome.await {
@@ -84,45 +87,56 @@ impl Command for Admit {
     fn write(&self, call: &mut Call, leases: &mut Leases) {
         self.slots().for_each(|(_, rule)| leases.expect(rule));
         call.step("charge").limits(&self.rules, self.now.billing_day);
-        call.number(self.cost).number(self.wants_report.into());
+        call.number(self.cost).number(self.requests.len() as u64).number(self.wants_report.into());
     }
 
     fn read(&mut self, reply: &mut Reply<'_>, context: &mut Context<'_>) -> Result<(), Garbled> {
-        let [is_admitted, tick, unix] = reply.numbers()?;
-        let now = Moment { tick: Tick(tick), unix, ..self.now };
+        let [admitted, lead] = reply.numbers()?;
+        let now = context.now(self.now);
+        let (now, admitted) = (now.not_before(now.tick.plus(lead)), admitted as usize);
+        let refused = self.requests.len().checked_sub(admitted).ok_or(Garbled)?;
+
         let mut obstacles = SmallVec::<[_; 4]>::new();
         let mut readings = SmallVec::<[_; 4]>::new();
-        for rule in self.rules.iter().filter(|_| self.wants_report || is_admitted == 0) {
-            let is_charged = reply.number()? == 1;
+        for rule in self.rules.iter().filter(|_| self.wants_report || refused > 0) {
+            let is_short = if rule.is_shadow { reply.number()? == 0 } else { refused > 0 };
             let reading = rule.reading(reply.numbers()?, self.cost);
-            obstacles.push(match is_charged {
-                true => None,
-                false => Obstacle::of(reading.check(rule, now, self.cost)),
-            });
+            obstacles.push(
+                is_short.then(|| Obstacle::of(reading.check(rule, now, self.cost))).flatten(),
+            );
             readings.push(reading);
         }
         let standing = |(rule, reading): (&Arc<Rule>, &Reading)| reading.standing(rule, now);
-        let standings = self.rules.iter().zip(&readings).map(standing).collect();
+        let standings: Standings = self.rules.iter().zip(&readings).map(standing).collect();
+        let verdict = judge(&self.rules, obstacles.into_iter());
+        if verdict.is_err() != (refused > 0) {
+            return Err(Garbled);
+        }
 
-        let outcome = match (is_admitted, judge(&self.rules, obstacles.into_iter())) {
-            (1, Ok(spared)) => self.admitted(Report { standings, spared }, now, context),
-            (0, Err(shortfall)) => {
-                let refusals = &context.section.shared.refusals;
-                refusals.note(context, &self.rules, readings, shortfall, (self.now.tick, now.tick));
-                let decision = Err(Box::new(Denial { shortfall, standings }));
-                Outcome {
-                    ruling: Ruling { decision, report: Report::default(), unix },
-                    undo: Undo(None),
-                }
+        let refusals = &context.section.shared.refusals;
+        match verdict {
+            Ok(_) => refusals.forget(context.key.id, self.rules.iter()),
+            Err(shortfall) => {
+                refusals.note(context, &self.rules, readings, shortfall, (self.now.tick, now.tick))
             }
-            _ => return Err(Garbled),
-        };
-        self.respond.with(Ok(outcome));
+        }
+        for (place, mut request) in mem::take(&mut self.requests).into_iter().enumerate() {
+            request.with(Ok(match verdict {
+                Err(shortfall) if place >= admitted => {
+                    refusal(Denial { shortfall, standings: standings.clone() }, now.unix)
+                }
+                _ => {
+                    let standings = self.before_the_last(admitted - place - 1, &standings);
+                    let spared = verdict.clone().unwrap_or_default();
+                    self.admission(Report { standings, spared }, now, context)
+                }
+            }));
+        }
         Ok(())
     }
 
     fn fail(&mut self, error: &StoreError, _: &Arc<Section>, _: Key) {
-        self.respond.with(Err(error.clone()));
+        self.requests.iter_mut().for_each(|request| request.with(Err(error.clone())));
     }
 
     fn if_lost(&self) -> IfLost {
@@ -135,15 +149,45 @@ impl Command for Admit {
 
     fn is_answered_here(&mut self, section: &Section, key: Key) -> bool {
         let now = Moment::new(section.clock.now(), self.now.billing_day);
-        let ruling = section.shared.refusals.recall(section, key.id, &self.rules, now, self.cost);
-        ruling.map(|ruling| self.respond.with(Ok(Outcome { ruling, undo: Undo(None) }))).is_some()
+        let recalled = section.shared.refusals.recall(section, key.id, &self.rules, now, self.cost);
+        let Some((denial, unix)) = recalled else {
+            return false;
+        };
+        self.requests
+            .iter_mut()
+            .for_each(|request| request.with(Ok(refusal(denial.clone(), unix))));
+        true
+    }
+
+    /// A shadow limit could spare some of several requests and not others.
+    fn absorb(&mut self, next: &mut dyn Command, section: &Section) -> bool {
+        let terms =
+            |it: &Self| (Arc::as_ptr(&it.rules), it.cost, it.wants_report, it.now.billing_day);
+        let time = |it: &Self| section.clock.is_manual().then_some((it.now.tick, it.now.unix));
+        let next = (next as &mut dyn Any).downcast_mut::<Self>().filter(|next| {
+            (terms(self), time(self)) == (terms(next), time(next))
+                && !self.rules.iter().any(|rule| rule.is_shadow)
+        });
+        next.map(|next| self.requests.append(&mut next.requests)).is_some()
     }
 }
 
+fn refusal(denial: Denial, unix: Micros) -> Outcome {
+    Outcome { ruling: Ruling::refusal(denial, unix), undo: Undo(None) }
+}
+
 impl Admit {
-    fn admitted(&self, report: Report, now: Moment, context: &mut Context<'_>) -> Outcome {
+    /// How the key stood before the last `requests` were charged. That moves no limit's next rise.
+    fn before_the_last(&self, requests: usize, standings: &Standings) -> Standings {
+        let mut standings = standings.clone();
+        for (rule, standing) in self.rules.iter().zip(&mut standings) {
+            standing.used = standing.used.saturating_sub(requests as u64 * rule.units(self.cost));
+        }
+        standings
+    }
+
+    fn admission(&self, report: Report, now: Moment, context: &mut Context<'_>) -> Outcome {
         let &mut Context { section, key, .. } = context;
-        section.shared.refusals.forget(key.id, self.rules.iter());
         for (_, rule) in self.slots().filter(|&(limit, _)| !report.has_spared(limit)) {
             context.leases.take(rule);
         }

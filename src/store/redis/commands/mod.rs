@@ -21,9 +21,13 @@ use super::{
     Section,
     link::{Leases, stopped},
     section::Key,
-    wire::{Call, Garbled, Reply},
+    wire::{Call, Garbled, Reply, manual_time},
 };
-use crate::{StoreError, time::Now};
+use crate::{
+    StoreError,
+    limit::Moment,
+    time::{Micros, Now, Tick},
+};
 
 /// One question about a key, or one change to it. A key's commands run in the order they were sent.
 pub(super) trait Command: Any + Send {
@@ -47,8 +51,8 @@ pub(super) trait Command: Any + Send {
         false
     }
 
-    /// Takes over the work of the command that is `next`, if that saves room.
-    fn absorb(&mut self, _next: &dyn Command) -> bool {
+    /// Takes over the work of the command that is `next`, if the two can be one.
+    fn absorb(&mut self, _next: &mut dyn Command, _section: &Section) -> bool {
         false
     }
 }
@@ -67,9 +71,22 @@ pub(super) struct Context<'a> {
     pub(super) section: &'a Arc<Section>,
     pub(super) key: Key,
     pub(super) leases: &'a mut Leases,
+    /// On the server's clock.
+    pub(super) ran_at: Micros,
     /// What to add to the Layer's ticks to get the server's. It errs towards the past, so that no
     /// wait worked out from it is too short.
     pub(super) offset: i64,
+}
+
+impl Context<'_> {
+    /// The time that the script went by, for a command that was `made` then.
+    fn now(&self, made: Moment) -> Moment {
+        let now = match self.section.clock.is_manual() {
+            true => manual_time(made.into()),
+            false => Now { tick: Tick(self.ran_at), unix: self.ran_at },
+        };
+        Moment::new(now, made.billing_day)
+    }
 }
 
 /// The way back to a caller, who gets only the first thing said.

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::Context;
 use crate::{
     KeyDigest,
-    decision::{Denial, Obstacle, Report, Ruling, Shortfall, judge},
+    decision::{Denial, Obstacle, Shortfall, judge},
     limit::{Class, Moment, Reading, Rule, Standing},
     store::{
         Charge,
@@ -17,7 +17,7 @@ use crate::{
             memo::{Memo, Note, is_fresh},
         },
     },
-    time::Tick,
+    time::{Micros, Tick},
 };
 
 /// Besides those of the latest refusal.
@@ -72,7 +72,7 @@ impl Refusals {
         });
     }
 
-    /// The refusal that Redis would give, if all that it rests on is fresh.
+    /// The refusal that Redis would give and its date, if all that it rests on is fresh.
     pub(super) fn recall(
         &self,
         section: &Section,
@@ -80,7 +80,7 @@ impl Refusals {
         rules: &[Arc<Rule>],
         now: Moment,
         cost: u64,
-    ) -> Option<Ruling> {
+    ) -> Option<(Denial, Micros)> {
         self.0.with(key, |known| {
             let fresh = |rule: &Arc<Rule>| {
                 let known = find(known, rule).filter(|known| is_fresh(known.asked, now.tick))?;
@@ -98,8 +98,7 @@ impl Refusals {
             }
             let standings =
                 all().map(|(rule, (reading, now))| reading.standing(rule, *now)).collect();
-            let decision = Err(Box::new(Denial { shortfall, standings }));
-            Some(Ruling { decision, report: Report::default(), unix: readings[0].1.unix })
+            Some((Denial { shortfall, standings }, readings[0].1.unix))
         })?
     }
 

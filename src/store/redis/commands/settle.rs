@@ -108,7 +108,7 @@ impl Command for Settle {
     }
 
     /// In an outage a busy key's debts add up, so that they take the room of one.
-    fn absorb(&mut self, next: &dyn Command) -> bool {
+    fn absorb(&mut self, next: &mut dyn Command, _: &Section) -> bool {
         let Some(next) = (next as &dyn Any).downcast_ref::<Self>() else {
             return false;
         };

@@ -23,6 +23,8 @@ use crate::{KeyDigest, StoreError, store::redis::Settings};
 
 /// How often to try again what a server that is up would not take.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a second flight waits, unless some message comes first.
+const STAGGER: Duration = Duration::from_millis(1);
 /// How long stopping waits for what is still to be sent.
 const GRACE: Duration = Duration::from_secs(1);
 /// The most settlements that are kept for when Redis is back.
@@ -71,17 +73,18 @@ impl Driver {
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
-        let mut messages = Vec::new();
+        let (mut messages, mut next_launch) = (Vec::new(), None);
         while !self.may_stop() {
             let timers = [self.next_retry, self.next_renewal].into_iter();
-            let wake_at = timers.chain(self.next_deadline).chain(self.stop_by).min();
+            let wake_at =
+                timers.chain(next_launch).chain(self.next_deadline).chain(self.stop_by).min();
             let arrival = inbox.recv_many(&mut messages, MESSAGES_PER_TURN);
             _ = timeout_at(wake_at.unwrap_or(self.next_retry), arrival).await;
 
             let now = Instant::now();
             messages.drain(..).for_each(|message| self.take(message, now));
             self.keep_time(now);
-            self.launch(now);
+            next_launch = self.launch(now).then_some(now + STAGGER);
             self.publish(now);
             // Lets the calls go out, however fast more messages come.
             tokio::task::yield_now().await;

@@ -12,15 +12,16 @@ use super::{
     Message,
     connection::{skew, unavailable, within},
     driver::Driver,
-    node::State,
+    node::{Node, State},
 };
 use crate::{
     KeyDigest, StoreError,
     store::redis::wire::{Call, Caller, Garbled, Reply, SCRIPT, Status},
 };
 
-/// Enough that the server has the next to work on while this side reads the last.
-const MAX_FLIGHTS: usize = 4;
+/// The server has one to work on while this side reads the other. With more, or with two sent at the
+/// same moment, it reads them together and answers them together, and each side waits for the other.
+const MAX_FLIGHTS: usize = 2;
 /// Of each urgency, in one flight. Redis does nothing else while it runs a call.
 const MAX_COMMANDS: usize = 128;
 /// A key that is sent back more often in a row waits for the next round of retries.
@@ -41,14 +42,15 @@ pub(super) struct Landing {
 }
 
 impl Driver {
-    pub(super) fn launch(&mut self, now: Instant) {
+    /// Sends each server one flight, and says whether any has room and work for another.
+    pub(super) fn launch(&mut self, now: Instant) -> bool {
+        let can_launch = |node: &Node| node.flights < MAX_FLIGHTS && node.has_waiting_keys();
         for node in 0..self.nodes.all.len() {
-            while self.nodes.all[node].flights < MAX_FLIGHTS
-                && self.nodes.all[node].has_waiting_keys()
-            {
+            if can_launch(&self.nodes.all[node]) {
                 self.launch_one(node, now);
             }
         }
+        self.nodes.all.iter().any(can_launch)
     }
 
     fn launch_one(&mut self, place: usize, now: Instant) {
@@ -147,8 +149,10 @@ impl Driver {
         }
         for (place, &key) in keys.iter().enumerate() {
             let queue = self.queues.get_mut(&key).expect("a key in flight keeps its queue");
-            match reply.status().map_err(garbled(place))? {
-                Status::Done => queue.read(&mut reply, time).map_err(garbled(place + 1))?,
+            match reply.status(time).map_err(garbled(place))? {
+                Status::Ran(ran_at) => {
+                    queue.read(&mut reply, ran_at, time).map_err(garbled(place + 1))?
+                }
                 Status::NotRun => queue.resolve_as_not_run(),
                 Status::Failed(cause) if cause.contains("READONLY") => {
                     return Err((&keys[place..], cause.into()));

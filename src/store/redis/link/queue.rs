@@ -16,7 +16,7 @@ use crate::{
         section::Key,
         wire::{Call, Garbled, JOURNAL_LIFE, Mode, Reply},
     },
-    time::Now,
+    time::{Micros, Now},
 };
 
 /// Bounds the time that one key keeps Redis busy, and the size of its journal.
@@ -86,18 +86,26 @@ impl Queue {
         self.entries.iter().any(|entry| entry.deadline.is_some_and(|deadline| deadline <= now))
     }
 
-    pub(super) fn push_awaited(&mut self, command: Box<dyn Command>, deadline: Instant) {
-        self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
+    pub(super) fn push_awaited(&mut self, mut command: Box<dyn Command>, deadline: Instant) {
+        if !self.absorbs(&mut *command) {
+            self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
+        }
     }
 
     /// Returns false if there is no `room` for `command`, and it cannot join the one before.
-    pub(super) fn push_owed(&mut self, command: Box<dyn Command>, room: Option<Arc<()>>) -> bool {
-        let mut unsent = self.entries.range_mut(self.sent..);
-        if unsent.next_back().is_some_and(|last| last.command.absorb(&*command)) {
-            return true;
-        }
-        room.map(|debt| self.entries.push_back(Entry { command, deadline: None, debt: Some(debt) }))
-            .is_some()
+    pub(super) fn push_owed(
+        &mut self,
+        mut command: Box<dyn Command>,
+        room: Option<Arc<()>>,
+    ) -> bool {
+        let entry = |debt, command| Entry { command, deadline: None, debt: Some(debt) };
+        self.absorbs(&mut *command)
+            || room.map(|debt| self.entries.push_back(entry(debt, command))).is_some()
+    }
+
+    fn absorbs(&mut self, command: &mut dyn Command) -> bool {
+        let last_unsent = self.entries.range_mut(self.sent..).next_back();
+        last_unsent.is_some_and(|last| last.command.absorb(command, &self.section))
     }
 
     pub(super) fn push_barrier(
@@ -133,13 +141,23 @@ impl Queue {
         self.sent.max(1)
     }
 
-    /// The commands have run, in this call or the lost one, and `reply` has their answers.
-    pub(super) fn read(&mut self, reply: &mut Reply<'_>, server_time: u64) -> Result<(), Garbled> {
+    /// The commands have run, and `reply` has their answers.
+    pub(super) fn read(
+        &mut self,
+        reply: &mut Reply<'_>,
+        ran_at: Micros,
+        server_time: Micros,
+    ) -> Result<(), Garbled> {
         let clock = &self.section.clock;
         let offset =
             if clock.is_manual() { 0 } else { server_time as i64 - clock.now().tick.0 as i64 };
-        let mut context =
-            Context { section: &self.section, key: self.key, leases: &mut self.leases, offset };
+        let mut context = Context {
+            section: &self.section,
+            key: self.key,
+            leases: &mut self.leases,
+            ran_at,
+            offset,
+        };
         let mut outcome = Ok(());
         for mut entry in self.entries.drain(..self.sent) {
             outcome = outcome.and_then(|()| entry.command.read(reply, &mut context));

@@ -10,6 +10,7 @@ local MAX_USED = 2 * MAX_COUNT
 local EXACT = 2 ^ 52
 local FOREVER = 2 ^ 53
 local DAY = 86400e6
+local CENTURY = 36525 * DAY
 
 local call = cmsgpack.unpack(ARGV[1])
 
@@ -44,7 +45,10 @@ local function damaged(field)
   error('its field "' .. field .. '" is in an unknown format', 0)
 end
 
--- Each kind of limit is made only if the call has one. It has the operations of its namesake in
--- Rust, and `read` and `write` for its state. A state has `latest`, before which time never runs,
--- and `kept`, until which the hash is known to live.
+-- Each kind of limit is made only if the call has one. It has:
+--   read, write  its state from and to a field's value
+--   room         the units that fit at a time, or less than 0 if not even a free request does
+--   commit       charges units, which `room` must just have been asked about, and sets `expires_at`
+--   refund, reset, and report, which gives three numbers for the caller to work out the rest from
+-- A state has `latest`, before which time never runs, and `kept`, until which the hash is known to live.
 local kinds = {}

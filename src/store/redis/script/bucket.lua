@@ -9,8 +9,8 @@ function kinds.bucket()
     local size, rate = limit.parts_per_token, limit.parts_per_micro
     local parts = time * rate
     if parts < EXACT then
-      local tokens = floor(parts / size)
-      return tokens, parts - tokens * size
+      local rest = parts % size
+      return (parts - rest) / size, rest
     elseif parts / size > EXACT * 1.5 then
       return FOREVER, 0
     end
@@ -44,13 +44,6 @@ function kinds.bucket()
     return tokens, parts
   end
 
-  local function owed(limit, state, at)
-    if at == state.latest or state.tokens + state.parts == 0 then
-      return state.tokens, state.parts
-    end
-    return less(limit, state.tokens, state.parts, refill(limit, at - state.latest))
-  end
-
   function bucket.read(limit, state, value)
     local tag
     if not value then
@@ -69,30 +62,31 @@ function kinds.bucket()
     return pack(FORMAT, TAG, state.kept, state.reset_at, state.latest, state.tokens, state.parts)
   end
 
-  function bucket.fits(limit, state, at, cost)
-    local tokens, parts = owed(limit, state, at)
-    return tokens + cost + (parts > 0 and 1 or 0) <= limit.limit and limit.limit > 0
+  function bucket.room(limit, state, at)
+    local tokens, parts = state.tokens, state.parts
+    if tokens + parts > 0 then
+      tokens, parts = less(limit, tokens, parts, refill(limit, at - state.latest))
+    end
+    state.owed_tokens, state.owed_parts = tokens, parts
+    return limit.limit > 0 and limit.limit - (parts > 0 and tokens + 1 or tokens) or -1
   end
 
   function bucket.commit(limit, state, at, cost)
-    local tokens, parts = owed(limit, state, at)
-    tokens = tokens + cost
-    state.latest, state.tokens, state.parts = at, tokens < EXACT and tokens or EXACT, parts
+    local tokens = state.owed_tokens + cost
+    state.latest, state.tokens, state.parts = at, tokens < EXACT and tokens or EXACT, state.owed_parts
+    local time_to_fill = (tokens * limit.parts_per_token + state.parts) / limit.parts_per_micro
+    state.expires_at = at + (time_to_fill < CENTURY and time_to_fill or CENTURY)
   end
 
   function bucket.refund(limit, state, at, units, stamp)
-    local tokens, parts = owed(limit, state, at)
+    local due_tokens, due_parts = less(limit, units, 0, refill(limit, max(at - stamp, 0)))
+    bucket.room(limit, state, at)
     state.latest, state.tokens, state.parts =
-      at, less(limit, tokens, parts, less(limit, units, 0, refill(limit, max(at - stamp, 0))))
+      at, less(limit, state.owed_tokens, state.owed_parts, due_tokens, due_parts)
   end
 
   function bucket.reset(_, state)
     state.reset_at, state.latest, state.tokens, state.parts = now, 0, 0, 0
-  end
-
-  function bucket.expires_at(limit, state)
-    local parts = state.tokens * limit.parts_per_token + state.parts
-    return state.latest + parts / limit.parts_per_micro
   end
 
   function bucket.report(_, state)

@@ -34,19 +34,17 @@ end
 function kinds.fixed()
   local fixed = record(102, 'latest', 'used', 'reset_at')
 
-  local function used(limit, state, at)
-    return at - state.latest < limit.length and state.used or 0
-  end
-
-  function fixed.fits(limit, state, at, cost)
-    return used(limit, state, at) + cost <= limit.limit and limit.limit > 0
+  function fixed.room(limit, state, at)
+    state.used_now = at - state.latest < limit.length and state.used or 0
+    return limit.limit > 0 and limit.limit - state.used_now or -1
   end
 
   function fixed.commit(limit, state, at, cost)
-    if used(limit, state, at) == 0 then
-      state.latest, state.used = at, 0
+    local used = state.used_now + cost
+    if state.used_now == 0 then
+      state.latest = at
     end
-    state.used = min(state.used + cost, MAX_USED)
+    state.used, state.expires_at = used < MAX_USED and used or MAX_USED, state.latest + limit.length
   end
 
   function fixed.refund(_, state, _, units, stamp)
@@ -59,18 +57,14 @@ function kinds.fixed()
     state.reset_at, state.latest, state.used = now, 0, 0
   end
 
-  function fixed.expires_at(limit, state)
-    return state.latest + limit.length
-  end
-
   return fixed
 end
 
 function kinds.cap()
   local cap = record(99, 'since', 'used', 'ends_at')
 
-  function cap.fits(limit, state, _, cost)
-    return (date < state.ends_at and state.used or 0) + cost <= limit.limit and limit.limit > 0
+  function cap.room(limit, state)
+    return limit.limit > 0 and limit.limit - (date < state.ends_at and state.used or 0) or -1
   end
 
   -- The caller gives the ends of the two periods after a date that it expects to be just past.
@@ -83,6 +77,7 @@ function kinds.cap()
       state.since, state.used, state.ends_at = state.ends_at, 0, ends_at
     end
     state.used = min(state.used + cost, MAX_USED)
+    state.expires_at = now + state.ends_at + limit.memory - date
   end
 
   function cap.refund(_, state, _, units, _, stamp_date)
@@ -95,27 +90,28 @@ function kinds.cap()
     state.since, state.used = date, 0
   end
 
-  function cap.expires_at(limit, state)
-    return now + state.ends_at + limit.memory - date
-  end
-
   return cap
 end
 
 function kinds.credits()
   local credits = record(112, 'granted', 'spent', 'top_ups')
 
-  function credits.fits(_, state, _, cost)
-    return state.spent + cost <= state.granted
+  local function set(state, granted, spent)
+    state.granted, state.spent = granted, spent
+    state.expires_at = granted + spent + state.top_ups > 0 and FOREVER or 0
+  end
+
+  function credits.room(_, state)
+    return state.granted - state.spent
   end
 
   function credits.commit(_, state, _, cost)
-    state.spent = min(state.spent + cost, MAX_USED)
+    set(state, state.granted, min(state.spent + cost, MAX_USED))
   end
 
   function credits.refund(_, state, _, units)
-    state.granted = min(state.granted + max(units - state.spent, 0), MAX_COUNT)
-    state.spent = max(state.spent - units, 0)
+    local spent = state.spent - units
+    set(state, min(state.granted + max(-spent, 0), MAX_COUNT), max(spent, 0))
   end
 
   function credits.top_up(state, amount)
@@ -123,24 +119,14 @@ function kinds.credits()
     if balance > MAX_COUNT then
       return false
     end
-    state.granted, state.spent = max(balance, 0), max(-balance, 0)
     state.top_ups = state.top_ups + 1
+    set(state, max(balance, 0), max(-balance, 0))
     return true
-  end
-
-  function credits.expires_at(_, state)
-    return state.granted + state.spent + state.top_ups > 0 and FOREVER or 0
   end
 
   return credits
 end
 
 function kinds.locks()
-  local locks = record(108, 'locked_until', 'counted_from', 'offences')
-
-  function locks.expires_at(limit, state)
-    return state.counted_from + limit.memory
-  end
-
-  return locks
+  return record(108, 'locked_until', 'counted_from', 'offences')
 end

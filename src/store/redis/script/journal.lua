@@ -19,7 +19,7 @@ local function open_journal()
   end
 
   local own = string.format('call:%d', call.instance)
-  local last_number, _, last_answers = read(own)
+  local last_number, last_time, last_answers = read(own)
 
   -- Instances come and go, and a balance's hash never expires.
   local function enrol()
@@ -41,5 +41,5 @@ local function open_journal()
     put(own, pack(HEAD, TAG, number, real_time) .. answers)
   end
 
-  return last_number, last_answers, write
+  return last_number, last_time, last_answers, write
 end

@@ -1,63 +1,83 @@
 
--- Serves each key in turn. Its part of the input is a mode, the index at which the part ends, and
--- its steps. Its part of the output is DONE and the steps' answers, NOT_RUN, or an error's text.
+-- Serves each key in turn. The input is in parts: a mode, how many keys in a row it is for, the index
+-- at which it ends, and its steps. A key's output is a status and its steps' answers, or an error's text.
 
 local PLAIN, JOURNALED = 0, 1
-local DONE, NOT_RUN = 0, 1
+local DONE, NOT_RUN, RAN_BEFORE = 0, 1, 2
 
-local function run_steps(index, last)
+local function serve(index, last)
   while index <= last do
-    index = steps[input[index]](index)
+    local step = steps[input[index]]
+    if not step then
+      make_other_steps()
+      step = steps[input[index]]
+    end
+    index = step(index)
   end
 end
 
-local function serve(mode, index, last)
-  local start = length + 1
-  output[start], length = DONE, start
-  if mode == PLAIN then
-    run_steps(index, last)
-    return save()
+local function serve_once(index, last)
+  local start, last_number, _, _, write = length, open_journal()
+  if last_number >= call.number then
+    error('this call was given up', 0)
   end
-
-  local last_number, last_answers, write = open_journal()
-  if mode == JOURNALED then
-    if last_number >= call.number then
-      error('this call was given up', 0)
+  serve(index, last)
+  if touched_count > 0 then
+    local answers = {}
+    for position = start + 1, length do
+      answers[position - start] = output[position]
     end
-    run_steps(index, last)
-    if touched_count > 0 then
-      local answers = {}
-      for position = start + 1, length do
-        answers[position - start] = output[position]
-      end
-      write(call.number, cmsgpack.pack(answers))
-    end
-    return save()
+    write(call.number, cmsgpack.pack(answers))
   end
+  save()
+end
 
-  -- The caller asks after a lost call. If that has not come yet, it is barred from coming later.
+-- Says what became of a lost call. If that has not come yet, it is barred from coming later.
+local function recover(index)
+  local last_number, last_time, last_answers, write = open_journal()
   if last_number == input[index] and last_answers ~= '' then
+    output[length], output[length + 1], length = RAN_BEFORE, last_time, length + 1
     for _, value in ipairs(cmsgpack.unpack(last_answers)) do
-      answer(value)
+      output[length + 1], length = value, length + 1
     end
   else
-    output[start] = NOT_RUN
+    output[length] = NOT_RUN
     write(input[index], '')
     save(now + call.journal_life)
   end
 end
 
-local index = 1
-for position = 1, #KEYS do
-  local start, last = length + 1, input[index + 1]
-  key, changes, touched_count = KEYS[position], nil, 0
-  local is_served, problem = pcall(serve, input[index], index + 2, last)
-  if not is_served then
+-- The part at hand and its last key, the key at hand, and where that key's output starts.
+local mode, first, last, last_key, position, start = PLAIN, 0, 0, 0, 0, 0
+
+local function serve_the_rest()
+  local keys = KEYS
+  for next_key = position + 1, #keys do
+    position, start = next_key, length + 1
+    if position > last_key then
+      mode, last_key = input[last + 1], last_key + input[last + 2]
+      first, last = last + 4, input[last + 3]
+    end
+    key, changes, touched_count, output[start], length = keys[next_key], nil, 0, DONE, start
+    if mode == PLAIN then
+      serve(first, last)
+      save()
+    elseif mode == JOURNALED then
+      serve_once(first, last)
+    else
+      recover(first)
+    end
+  end
+end
+
+-- An error is one key's alone.
+repeat
+  local is_finished, problem = pcall(serve_the_rest)
+  if not is_finished then
     for stale = start + 1, length do
       output[stale] = nil
     end
     output[start], length = type(problem) == 'table' and problem.err or tostring(problem), start
   end
-  index = last + 1
-end
+until is_finished
 return cmsgpack.pack(output)

@@ -2,7 +2,8 @@
 -- Concurrency. Each instance has a lease on the slots that it holds, which lapses if it dies.
 function kinds.slots()
   local TAG, HEAD, HEAD_SIZE, LEASE, LEASE_SIZE = 115, '<BI7', 8, '<I7I7I7', 21
-  local slots = {}
+  -- A request takes one slot, whatever it costs.
+  local slots = { units = 1 }
 
   function slots.read(limit, state, value)
     state.kept, state.latest, state.own, state.others, state.leases = 0, 0, 0, 0, {}
@@ -28,16 +29,12 @@ function kinds.slots()
     return pack(HEAD, TAG, state.kept) .. table.concat(state.leases) .. (own or '')
   end
 
-  function slots.fits(limit, state)
-    return state.own + state.others < limit.limit
+  function slots.room(limit, state)
+    return limit.limit - state.own - state.others
   end
 
-  function slots.commit(_, state)
-    state.own = state.own + 1
-  end
-
-  function slots.expires_at()
-    return now + call.lease
+  function slots.commit(_, state, _, count)
+    state.own, state.expires_at = state.own + count, now + call.lease
   end
 
   function slots.report(_, state)

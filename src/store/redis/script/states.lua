@@ -20,68 +20,83 @@ local function load(limit)
   local state = limit.state
   if state.key ~= key then
     limit.kind.read(limit, state, command('HGET', key, limit.field))
-    state.key, state.is_touched = key, false
+    state.key, state.changed_by, state.expires_at = key, false, 0
   end
   return state
 end
 
 local function touch(limit, state)
-  if not state.is_touched then
+  if not state.changed_by then
     touched_count = touched_count + 1
-    touched[touched_count], state.is_touched = state, true
+    touched[touched_count], state.changed_by = state, limit
   end
-  state.limit = limit
 end
 
--- `ttl` is from before the hash was written, when a new one could be told from a lasting one.
-local function keep(ttl, keep_until)
-  local wanted = floor(min(keep_until - now, 36525 * DAY) / 1000) + 1
-  if keep_until >= FOREVER then
-    command('PERSIST', key)
-  elseif ttl ~= -1 and ttl < wanted then
-    command('PEXPIRE', key, string.format('%d', wanted))
+-- Works out how long the hash will live if it must live until `needed`. Returns that, and any command
+-- to see to it once the hash is written: only before then can a new hash be told from a lasting one.
+local function plan_life(needed)
+  local ttl, life = command('PTTL', key), max(needed - now, 0)
+  if ttl == -1 then
+    return FOREVER
+  elseif needed >= FOREVER then
+    return FOREVER, { 'PERSIST', key }
+  elseif ttl * 1000 >= life + call.spare then
+    return now + ttl * 1000
+  end
+  -- A little longer than it needs, so that most calls leave the expiry alone.
+  life = life + min(life / 8, DAY) + call.spare
+  return now + life, { 'PEXPIRE', key, string.format('%d', life / 1000 + 1) }
+end
+
+-- Lua cannot pass more than some thousands of arguments.
+local function in_parts(name, list, count)
+  for from = 1, count, 1000 do
+    command(name, key, unpack(list, from, count < from + 999 and count or from + 999))
   end
 end
 
 local arguments = {}
 
-local function save(keep_until)
-  local count = 0
+-- The hash must live until its states expire, and until `needed` if that is given.
+local function save(needed)
   for index = 1, touched_count do
     local state = touched[index]
-    local limit = state.limit
-    local expires_at = limit.kind.expires_at(limit, state)
-    if expires_at > state.kept or now > state.kept then
-      -- A little longer than it needs, so that most calls leave the expiry alone.
-      local needed = expires_at == FOREVER and FOREVER or min(max(expires_at, now), EXACT * 1.5)
-      state.kept = min(needed + min((needed - now) / 8, DAY) + call.spare, FOREVER)
-      keep_until = max(keep_until or 0, state.kept)
+    if state.expires_at > state.kept or now > state.kept then
+      needed = max(needed or 0, state.expires_at)
     end
-    arguments[count + 1], arguments[count + 2] = limit.field, limit.kind.write(limit, state)
-    count = count + 2
   end
-  local deleted
+  local kept, keep
+  if needed then
+    kept, keep = plan_life(needed)
+  end
+
+  local count = 2 * touched_count
+  for index = 1, touched_count do
+    local state = touched[index]
+    local limit = state.changed_by
+    if kept then
+      state.kept = kept
+    end
+    arguments[2 * index - 1], arguments[2 * index] = limit.field, limit.kind.write(limit, state)
+  end
+  local deleted = changes and {}
   if changes then
-    deleted = {}
     for field, value in pairs(changes) do
       if value then
-        arguments[count + 1], arguments[count + 2] = field, value
-        count = count + 2
+        arguments[count + 1], arguments[count + 2], count = field, value, count + 2
       else
         deleted[#deleted + 1] = field
       end
     end
   end
 
-  -- A server that is out of memory refuses only a script's first write, and never a deletion.
-  local ttl = keep_until and command('PTTL', key)
-  for from = 1, count, 1000 do
-    command('HSET', key, unpack(arguments, from, count < from + 999 and count or from + 999))
+  -- This comes first: a server that is out of memory refuses only a script's first write, and
+  -- never a deletion.
+  in_parts('HSET', arguments, count)
+  if keep then
+    command(unpack(keep))
   end
-  if keep_until then
-    keep(ttl, keep_until)
-  end
-  for from = 1, deleted and #deleted or 0, 1000 do
-    command('HDEL', key, unpack(deleted, from, min(from + 999, #deleted)))
+  if deleted then
+    in_parts('HDEL', deleted, #deleted)
   end
 end

@@ -1,170 +1,132 @@
 
--- What can be asked of a key. A step takes its arguments from `input`, after its own name at
--- `index`, adds its answer to `output`, and returns the index of the next step.
-
-local input = cmsgpack.unpack(ARGV[3])
-local output, length = { real_time }, 1
-local steps = {}
-
-local function answer(...)
-  for index = 1, select('#', ...) do
-    output[length + index] = select(index, ...)
-  end
-  length = length + select('#', ...)
-end
-
-local function report(heading, limit, state, at, cost)
-  output[length + 1], output[length + 2], output[length + 3], output[length + 4] =
-    heading, limit.kind.report(limit, state, at, cost)
-  length = length + 4
-end
-
-function steps.clock(index)
-  now, date = input[index + 1], input[index + 2]
-  return index + 3
-end
-
-function steps.charge(index)
-  local set, cost, wants_report = sets[input[index + 1]], input[index + 2], input[index + 3] == 1
-  local at, is_admitted, count = now, true, #set
-  for position = 1, count do
-    local latest = load(set[position]).latest
-    if latest > at then
-      at = latest
+-- The other steps. Most calls have none of them, and making a function takes time.
+local function make_other_steps()
+  local function answer(...)
+    for index = 1, select('#', ...) do
+      output[length + index] = select(index, ...)
     end
-  end
-  for position = 1, count do
-    local limit = set[position]
-    limit.fits = limit.kind.fits(limit, limit.state, at, cost)
-    is_admitted = is_admitted and (limit.fits or limit.shadow == 1)
+    length = length + select('#', ...)
   end
 
-  output[length + 1], output[length + 2], output[length + 3] = is_admitted and 1 or 0, at, date
-  length = length + 3
-  for position = 1, count do
-    local limit = set[position]
-    local state, is_charged = limit.state, is_admitted and limit.fits
-    if is_charged then
-      limit.kind.commit(limit, state, at, cost)
-      touch(limit, state)
-    end
-    if wants_report or not is_admitted then
-      report(is_charged and 1 or 0, limit, state, at, is_charged and 0 or cost)
-    end
-  end
-  return index + 4
-end
-
-function steps.add(index)
-  local limit = sets[input[index + 1]][1]
-  local state = load(limit)
-  limit.kind.commit(limit, state, max(now, state.latest), input[index + 2])
-  touch(limit, state)
-  return index + 3
-end
-
-function steps.refund(index)
-  local limit, units, stamp, stamp_date = sets[input[index + 1]][1], unpack(input, index + 2, index + 4)
-  local state = load(limit)
-  -- What a reset has forgiven must not be taken out of later usage.
-  if stamp >= (state.reset_at or 0) then
-    limit.kind.refund(limit, state, max(now, state.latest), units, stamp, stamp_date)
-    touch(limit, state)
-  end
-  return index + 5
-end
-
--- Says how many slots this instance holds, and so is safe to repeat.
-function steps.hold(index)
-  local limit = sets[input[index + 1]][1]
-  local state = load(limit)
-  state.own = input[index + 2]
-  touch(limit, state)
-  return index + 3
-end
-
-function steps.usage(index)
-  answer(date)
-  for _, limit in ipairs(sets[input[index + 1]]) do
+  function steps.add(index)
+    local limit = sets[input[index + 1]][1]
     local state = load(limit)
     local at = max(now, state.latest)
-    report(at, limit, state, at, 0)
+    limit.kind.room(limit, state, at)
+    limit.kind.commit(limit, state, at, input[index + 2])
+    touch(limit, state)
+    return index + 3
   end
-  return index + 2
-end
 
-function steps.reset(index)
-  for _, limit in ipairs(sets[input[index + 1]]) do
-    local state = limit.kind.reset and load(limit)
-    if state and (state.kept > 0 or state.is_touched) then
-      limit.kind.reset(limit, state)
+  function steps.refund(index)
+    local limit = sets[input[index + 1]][1]
+    local units, stamp, stamp_date = unpack(input, index + 2, index + 4)
+    local state = load(limit)
+    -- What a reset has forgiven must not be taken out of later usage.
+    if stamp >= (state.reset_at or 0) then
+      limit.kind.refund(limit, state, max(now, state.latest), units, stamp, stamp_date)
       touch(limit, state)
     end
+    return index + 5
   end
-  return index + 2
-end
 
--- Answers 0 if the id is known, 1 if the amount is added, or 2 if it is too large; and the balance.
-function steps.top_up(index)
-  local limit, receipt = sets[input[index + 1]][1], 'top-up:' .. input[index + 2]
-  local state, outcome = load(limit), 2
-  if get(receipt) then
-    outcome = 0
-  elseif limit.kind.top_up(state, input[index + 3]) then
-    put(receipt, '')
+  -- Says how many slots this instance holds, and so is safe to repeat.
+  function steps.hold(index)
+    local limit = sets[input[index + 1]][1]
+    local state = load(limit)
+    limit.kind.commit(limit, state, now, input[index + 2] - state.own)
     touch(limit, state)
-    outcome = 1
-  end
-  answer(outcome, state.granted, state.spent)
-  return index + 4
-end
-
--- Changes an address's record, or only looks at it. Answers the time, the end of any lock, the
--- count of failures, and the cooldown if this failure earned one.
-function steps.lockout(index)
-  local set, change, time = sets[input[index + 1]], input[index + 2], input[index + 3]
-  local rule, counter = set[1], set[2]
-  local history, failures, window = load(rule), load(counter), counter.kind
-  local at, cooldown = max(now, failures.latest), 0
-
-  local function start_afresh(locked_until, counted_from, offences)
-    history.locked_until, history.counted_from, history.offences = locked_until, counted_from, offences
-    window.reset(counter, failures)
-    touch(rule, history)
-    touch(counter, failures)
+    return index + 3
   end
 
-  if change == 'count' and now - time >= history.counted_from then
-    window.commit(counter, failures, at, 1)
-    touch(counter, failures)
-    if window.used(counter, failures, at) >= counter.limit then
-      local offences = max(at - history.counted_from, 0) < rule.cap and history.offences or 0
-      cooldown = min(rule.cooldown * 2 ^ offences, max(rule.cap, rule.cooldown))
-      start_afresh(at + cooldown, at + cooldown, offences + 1)
+  function steps.usage(index)
+    for _, limit in ipairs(sets[input[index + 1]]) do
+      local state = load(limit)
+      local at = max(now, state.latest)
+      limit.kind.room(limit, state, at)
+      answer(at, limit.kind.report(limit, state, 0))
     end
-  elseif change == 'lock' or change == 'extend' and now + time > history.locked_until then
-    start_afresh(now + time, now + time, history.offences)
-  elseif change == 'lift' then
-    start_afresh(0, now, 0)
+    return index + 2
   end
-  answer(now, history.locked_until, window.used(counter, failures, at), cooldown)
-  return index + 4
-end
 
--- The two steps of a lockout's list of addresses, which is a sorted set by the end of each lock.
-function steps.enlist(index)
-  local ttl, locked_until = command('PTTL', key), input[index + 2]
-  command('ZADD', key, string.format('%d', locked_until), input[index + 1])
-  keep(ttl, max(locked_until, now) + call.spare)
-  command('ZREMRANGEBYSCORE', key, 0, string.format('%d', now))
-  return index + 3
-end
-
-function steps.list(index)
-  local cursor, members = unpack(command('ZSCAN', key, input[index + 1], 'COUNT', 200))
-  answer(cursor, #members / 2)
-  for position = 1, #members, 2 do
-    answer(members[position])
+  function steps.reset(index)
+    for _, limit in ipairs(sets[input[index + 1]]) do
+      local state = limit.kind.reset and load(limit)
+      if state and (state.kept > 0 or state.changed_by) then
+        limit.kind.reset(limit, state)
+        touch(limit, state)
+      end
+    end
+    return index + 2
   end
-  return index + 2
+
+  -- Answers 0 if the id is known, 1 if the amount is added, or 2 if it is too large; and the balance.
+  function steps.top_up(index)
+    local limit, receipt = sets[input[index + 1]][1], 'top-up:' .. input[index + 2]
+    local state, outcome = load(limit), 2
+    if get(receipt) then
+      outcome = 0
+    elseif limit.kind.top_up(state, input[index + 3]) then
+      put(receipt, '')
+      touch(limit, state)
+      outcome = 1
+    end
+    answer(outcome, state.granted, state.spent)
+    return index + 4
+  end
+
+  -- Changes an address's record, or only looks at it. Answers the time, the end of any lock, the
+  -- count of failures, and the cooldown if this failure earned one.
+  function steps.lockout(index)
+    local set, change, time = sets[input[index + 1]], input[index + 2], input[index + 3]
+    local rule, counter = set[1], set[2]
+    local history, failures, window = load(rule), load(counter), counter.kind
+    local at, cooldown = max(now, failures.latest), 0
+
+    local function start_afresh(locked_until, counted_from, offences)
+      history.locked_until, history.counted_from = locked_until, counted_from
+      history.offences, history.expires_at = offences, counted_from + rule.memory
+      window.reset(counter, failures)
+      touch(rule, history)
+      touch(counter, failures)
+    end
+
+    window.room(counter, failures, at)
+    if change == 'count' and now - time >= history.counted_from then
+      window.commit(counter, failures, at, 1)
+      touch(counter, failures)
+      if window.room(counter, failures, at) <= 0 then
+        local offences = max(at - history.counted_from, 0) < rule.cap and history.offences or 0
+        cooldown = min(rule.cooldown * 2 ^ offences, max(rule.cap, rule.cooldown))
+        start_afresh(at + cooldown, at + cooldown, offences + 1)
+      end
+    elseif change == 'lock' or change == 'extend' and now + time > history.locked_until then
+      start_afresh(now + time, now + time, history.offences)
+    elseif change == 'lift' then
+      start_afresh(0, now, 0)
+    end
+    answer(now, history.locked_until, window.report(counter, failures, 0), cooldown)
+    return index + 4
+  end
+
+  -- The two steps of a lockout's list of addresses, which is a sorted set by the end of each lock.
+  function steps.enlist(index)
+    local locked_until = input[index + 2]
+    local _, keep = plan_life(locked_until)
+    command('ZADD', key, string.format('%d', locked_until), input[index + 1])
+    if keep then
+      command(unpack(keep))
+    end
+    command('ZREMRANGEBYSCORE', key, 0, string.format('%d', now))
+    return index + 3
+  end
+
+  function steps.list(index)
+    local cursor, members = unpack(command('ZSCAN', key, input[index + 1], 'COUNT', 200))
+    answer(cursor, #members / 2)
+    for position = 1, #members, 2 do
+      answer(members[position])
+    end
+    return index + 2
+  end
 end

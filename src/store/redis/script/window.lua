@@ -4,7 +4,8 @@
 -- time and the running total at its start, and then for each batch the time since the last and
 -- its units.
 function kinds.window()
-  local TAG, HEAD, HEAD_SIZE, LOG, LOG_SIZE = 119, '<BI7I7I7I7I7', 36, '<I7I7I7I7I7I7I7', 49
+  local TAG, SHORT, SHORT_SIZE = 119, '<BI7I7I7I7I7', 36
+  local LONG, LONG_SIZE = '<BI7I7I7I7I7I7I7I7I7I7I7I7', 85
   local CHUNK, CHUNK_START, CHUNK_FULL, MAX_CHUNKS = '<I7I7', 14, 490, 1000
   local window = {}
 
@@ -82,8 +83,8 @@ function kinds.window()
     state.newest, state.closed = at, state.closed + units
   end
 
-  -- The units in use, once the batches that have left the window are forgotten.
-  local function used(limit, state, at)
+  -- Also forgets the batches that have left the window.
+  function window.room(limit, state, at)
     local horizon = at - limit.length
     if state.closed > 0 and state.oldest <= horizon then
       local oldest, units, before, number
@@ -97,7 +98,10 @@ function kinds.window()
         clear_log(state)
       end
     end
-    return state.latest > horizon and state.closed + state.units or 0
+    if state.latest <= horizon then
+      state.units = 0
+    end
+    return limit.limit > 0 and limit.limit - state.closed - state.units or -1
   end
 
   local function time_unit_leaves(limit, state, nth)
@@ -110,17 +114,14 @@ function kinds.window()
 
   function window.read(limit, state, value)
     local tag
-    state.closed, state.base, state.first, state.last = 0, 0, 1, 0
-    if not value then
-      state.kept, state.reset_at, state.latest, state.units, state.span = 0, 0, 0, 0, 0
-      tag = TAG
-    elseif #value == HEAD_SIZE or #value == HEAD_SIZE + LOG_SIZE then
+    if value and #value == LONG_SIZE then
+      tag, state.kept, state.reset_at, state.latest, state.units, state.span, state.closed,
+        state.base, state.first, state.last, state.oldest, state.oldest_units, state.newest =
+        unpack_struct(LONG, value)
+    elseif not value or #value == SHORT_SIZE then
       tag, state.kept, state.reset_at, state.latest, state.units, state.span =
-        unpack_struct(HEAD, value)
-      if #value > HEAD_SIZE then
-        state.closed, state.base, state.first, state.last, state.oldest, state.oldest_units,
-          state.newest = unpack_struct(LOG, value, HEAD_SIZE + 1)
-      end
+        unpack_struct(SHORT, value or pack(SHORT, TAG, 0, 0, 0, 0, 0))
+      state.closed, state.base, state.first, state.last = 0, 0, 1, 0
     end
     if tag ~= TAG or state.last - state.first > MAX_CHUNKS then
       damaged(limit.field)
@@ -129,33 +130,27 @@ function kinds.window()
   end
 
   function window.write(limit, state)
-    local head = pack(HEAD, TAG, state.kept, state.reset_at, state.latest, state.units, state.span)
     for number = state.first_stored, state.closed > 0 and state.first - 1 or state.last do
       put(chunk_field(limit, number), false)
     end
     if state.closed == 0 then
-      return head
+      return pack(SHORT, TAG, state.kept, state.reset_at, state.latest, state.units, state.span)
     end
-    return head .. pack(LOG, state.closed, state.base, state.first, state.last, state.oldest,
-      state.oldest_units, state.newest)
-  end
-
-  function window.fits(limit, state, at, cost)
-    return used(limit, state, at) + cost <= limit.limit and limit.limit > 0
+    return pack(LONG, TAG, state.kept, state.reset_at, state.latest, state.units, state.span,
+      state.closed, state.base, state.first, state.last, state.oldest, state.oldest_units,
+      state.newest)
   end
 
   function window.commit(limit, state, at, cost)
-    local span = at - state.latest + state.span
-    local is_open = state.units > 0 and at - state.latest < limit.length
-    if is_open and span < limit.slack then
-      state.latest, state.units, state.span = at, min(state.units + cost, MAX_USED), span
-      return
+    local span, units = at - state.latest + state.span, state.units + cost
+    if span >= limit.slack or state.units == 0 then
+      if state.units > 0 then
+        close_batch(limit, state)
+      end
+      span, units = 0, cost
     end
-    used(limit, state, at)
-    if is_open then
-      close_batch(limit, state)
-    end
-    state.latest, state.units, state.span = at, min(cost, MAX_USED), 0
+    state.latest, state.units, state.span = at, units < MAX_USED and units or MAX_USED, span
+    state.expires_at = at + limit.length
   end
 
   function window.refund(limit, state, at, units, stamp)
@@ -193,19 +188,14 @@ function kinds.window()
     state.reset_at, state.latest, state.units, state.span = now, 0, 0, 0
   end
 
-  function window.expires_at(limit, state)
-    return state.latest + limit.length
-  end
-
-  -- The units in use, when one more is free, and when `cost` fits.
-  function window.report(limit, state, at, cost)
-    local units = used(limit, state, at)
-    local excess = units - limit.limit
-    local rises_at = units > 0 and time_unit_leaves(limit, state, max(excess, 0) + 1) or 0
+  -- The units in use, when one more is free, and when `cost` fits. `room` must have been asked.
+  function window.report(limit, state, cost)
+    local used = state.closed + state.units
+    local excess = used - limit.limit
+    local rises_at = used > 0 and time_unit_leaves(limit, state, excess > 0 and excess + 1 or 1) or 0
     local must_wait = excess + cost > 0 and cost <= limit.limit
-    return units, rises_at, must_wait and time_unit_leaves(limit, state, excess + cost) or 0
+    return used, rises_at, must_wait and time_unit_leaves(limit, state, excess + cost) or 0
   end
 
-  window.used = used
   return window
 end
