@@ -88,16 +88,10 @@ impl FailureRule {
         match record.locks.locked_until.since(now) {
             0 => {
                 let count = self.window.used(&record.hits, Moment::at(now));
-                Access::Open { failures_left: self.failures_left(count) }
+                Access::Open { failures_left: self.window.limit.saturating_sub(count).max(1) }
             }
             wait => Access::Locked { wait },
         }
-    }
-
-    /// A count can be past a threshold that has been lowered. It takes one more failure to lock.
-    #[inline]
-    pub(crate) fn failures_left(&self, count: u64) -> u64 {
-        self.window.limit.saturating_sub(count).max(1)
     }
 
     /// Returns the cooldown if the change is a failure that locks the address.

@@ -103,7 +103,9 @@ impl Rule {
     pub(crate) fn share(&self, instances: u64) -> &Arc<Rule> {
         let part = |count: u64| count.div_ceil(instances);
         let algorithm = || match &self.algorithm {
-            Algorithm::Window(window) => Algorithm::Window(window.share(instances)),
+            Algorithm::Window(window) => {
+                Algorithm::Window(Window { limit: part(window.limit), ..*window })
+            }
             Algorithm::Bucket(bucket) => Algorithm::Bucket(Bucket {
                 burst: part(bucket.burst),
                 parts_per_token: bucket.parts_per_token * instances,
@@ -182,19 +184,10 @@ impl FailureRule {
             },
         ]
     }
-
-    /// This lockout as one of `instances` applies it when it counts alone.
-    pub(crate) fn share(&self, instances: u64) -> Self {
-        Self { window: self.window.share(instances), ..*self }
-    }
 }
 
 impl Window {
     fn numbers(&self) -> SmallVec<[(&'static str, u64); 6]> {
         smallvec![("limit", self.limit), ("length", self.length), ("slack", self.slack.into())]
-    }
-
-    fn share(&self, instances: u64) -> Self {
-        Self { limit: self.limit.div_ceil(instances), ..*self }
     }
 }

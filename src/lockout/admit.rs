@@ -22,7 +22,7 @@ use crate::{
     key::{Exemptions, NO_PEER_FIX, Resolver},
     limit::Access,
     reply::{Subject, Voice},
-    time::{Now, SECOND, Tick},
+    time::{Now, Tick},
 };
 
 pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
@@ -105,10 +105,7 @@ impl Lockout {
         match footing {
             Footing::Record => {}
             Footing::None if !self.locks.is_shadow() => {
-                let caller = Caller { request, address: Some(client) };
-                let refusal =
-                    self.voice.refuse(Cause::Unavailable, Some(SECOND), &caller, now.tick);
-                return Admission::Refused(refusal);
+                return Admission::Refused(self.refuse(Barred::UNAVAILABLE, client, request));
             }
             Footing::Trust | Footing::None => return Admission::Exempt,
         }
@@ -123,7 +120,7 @@ impl Lockout {
             return self.observe(access, client, request, now.tick);
         }
         if let Access::Locked { wait } = access {
-            return Admission::Refused(self.refuse(Barred { wait }, client, request));
+            return Admission::Refused(self.refuse(Barred::locked(wait), client, request));
         }
         let mut attempt = Attempt::new(Arc::clone(self), client, claim, now.tick);
         if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
@@ -161,7 +158,7 @@ impl Lockout {
         request: RequestHead<'_>,
     ) -> Refusal {
         let caller = Caller { request, address: Some(address) };
-        self.voice.refuse(Cause::Lockout, Some(barred.wait), &caller, self.locks.now().tick)
+        self.voice.refuse(barred.cause, Some(barred.wait), &caller, self.locks.now().tick)
     }
 
     /// A proxy that names no clients turns the lockout off. Its health checks have no credential.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     ClientAddr, Refusal, RequestHead, ResponseBody,
-    decision::Wait,
+    decision::{Footing, Wait},
     reply::{BodyGuard, GrpcCode, is_grpc},
     time::Tick,
 };
@@ -75,8 +75,10 @@ impl Attempt {
         let (locks, client) = (self.lockout.locks.clone(), self.address);
         Box::pin(async move {
             let turn = place.wait().await?;
-            locks.look_up((locks.digest(client), client), locks.now()).get().await;
-            Ok(turn)
+            match locks.look_up((locks.digest(client), client), locks.now()).get().await {
+                Footing::Record | Footing::Trust => Ok(turn),
+                Footing::None => Err(Barred::UNAVAILABLE),
+            }
         })
     }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    KeyDigest, Locks,
+    Cause, KeyDigest, Locks,
     limit::Access,
     time::{Micros, SECOND, Tick},
 };
@@ -24,7 +24,7 @@ const MAX_QUEUE_TIME: Micros = 10 * SECOND;
 const SHARDS: usize = 64;
 
 /// The refusal of a request that found no room: how long it is told to wait.
-const CROWDED: Barred = Barred { wait: SECOND };
+const CROWDED: Barred = Barred::locked(SECOND);
 
 pub(super) struct Gate {
     locks: Locks,
@@ -68,7 +68,16 @@ pub(super) struct Pass {
 
 #[derive(Clone, Copy)]
 pub(super) struct Barred {
+    pub(super) cause: Cause,
     pub(super) wait: Micros,
+}
+
+impl Barred {
+    pub(super) const UNAVAILABLE: Self = Self { cause: Cause::Unavailable, wait: SECOND };
+
+    pub(super) const fn locked(wait: Micros) -> Self {
+        Self { cause: Cause::Lockout, wait }
+    }
 }
 
 pub(super) enum Entry {
@@ -177,7 +186,7 @@ impl OpenLane<'_> {
     fn try_enter(&mut self, credential: Option<KeyDigest>) -> Option<Result<Pass, Barred>> {
         let failures_left = match self.access {
             Access::Open { failures_left } => failures_left,
-            Access::Locked { wait } => return Some(Err(Barred { wait })),
+            Access::Locked { wait } => return Some(Err(Barred::locked(wait))),
         };
         let Lane { slots, queue } = self.lane;
         // Joining renews a slot, so an old one takes no more while others wait for it to end.

@@ -28,8 +28,8 @@ pub(super) struct Note<V> {
 
 /// Whether the answer to a question from the moment `asked` still stands for Redis.
 #[inline]
-pub(super) fn is_fresh(asked: Tick, now: Tick) -> bool {
-    (asked..asked.plus(FRESH_FOR)).contains(&now)
+pub(super) fn is_fresh(asked: Option<Tick>, now: Tick) -> bool {
+    asked.is_some_and(|asked| (asked..asked.plus(FRESH_FOR)).contains(&now))
 }
 
 impl<V> Memo<V> {

@@ -1,7 +1,5 @@
 //! Where the servers are, and opening a connection to one.
 
-use std::fmt::Display;
-
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult,
     TlsCertificates, aio::MultiplexedConnection, io::tcp::TcpSettings,
@@ -102,16 +100,18 @@ impl Servers {
 
 /// No error quotes the URL, since it may hold a password.
 fn parse(url: &str, certificates: &TlsCertificates) -> Result<ConnectionInfo, BuildError> {
-    let unreadable = |problem: &dyn Display| {
+    let unreadable = |problem: &str| {
         invalid_url(format!(
             "{problem}; it should be like redis://:password@host:6379/0, with any `/?#@%` in the \
              password percent-encoded"
         ))
     };
-    let server = url.into_connection_info().map_err(|error| unreadable(&error))?;
+    let server = url
+        .into_connection_info()
+        .map_err(|error| unreadable(&error.to_string().replace(" - InvalidClientConfig", "")))?;
     // Part of such a password would be taken for the host, and be logged.
     if url.split_once('?').is_some_and(|(_, query)| query.contains('@')) {
-        return Err(unreadable(&"it has `?` before `@`"));
+        return Err(unreadable("it has `?` before `@`"));
     }
     if has_tls(server.addr()) && rustls::crypto::CryptoProvider::get_default().is_none() {
         return Err(invalid_url(

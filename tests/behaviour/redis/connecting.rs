@@ -92,7 +92,8 @@ fn passwords_users_databases_and_sockets() {
         let cause = why_not_ready(at(credentials));
         assert!(cause.contains(code), "{cause}");
     }
-    assert!(why_not_ready(at("quota:s3cr3t%2F2@")).contains("NOPERM"));
+    assert!(why_not_ready(at("quota:s3cr3t%2F2@")).contains("permissions"));
+    assert!(why_not_ready(RedisStore::new(server.url())).contains("NOAUTH"));
     assert!(!log().contains("s3cr3t"));
 }
 

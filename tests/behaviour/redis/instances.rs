@@ -325,3 +325,17 @@ fn layers_keep_the_readiness_contract_while_they_wait() {
     let replies = block_on(join_all(requests));
     assert_eq!(replies.iter().flatten().filter(|reply| reply.status() == 200).count(), 20);
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn guesses_that_take_turns_on_two_instances_gain_nothing() {
+    let _turn = turn();
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let guards = [(); 2].map(|()| guard(&server, &clock));
+    let is_judged = |guard: &LockoutLayer| {
+        let status = ask(&guard.layer(Api::default()), keyed("wrong")).status;
+        block_on(guard.locks().store().flush()).unwrap();
+        status == 401
+    };
+    assert_eq!(guards.iter().cycle().take(30).filter(|guard| is_judged(guard)).count(), 10);
+}

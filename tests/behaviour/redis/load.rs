@@ -152,10 +152,7 @@ impl Load {
     pub(super) fn stop(mut self) -> Vec<(i64, i64)> {
         self.tally.should_stop.store(true, SeqCst);
         self.threads.drain(..).for_each(|thread| thread.join().unwrap());
-        // The first brings lost calls to light, and the second sends their refunds.
-        for _ in 0..2 {
-            eventually("all is settled", || block_on(self.store.flush()).is_ok());
-        }
+        eventually("all is settled", || block_on(self.store.flush()).is_ok());
         let account = |(customer, paid): (usize, &AtomicU64)| {
             let (plan, key) = (self.limiter.plan("paid"), format!("customer-{customer}"));
             let mut usage = Vec::new();

@@ -142,9 +142,7 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
     block_on(limiter.top_up("a", "invoice", 1_000)).unwrap();
     let settled = |trap| {
         eventually("the call is lost", || proxy.has_sprung());
-        for _ in 0..2 {
-            eventually("all is settled", || block_on(store.flush()).is_ok());
-        }
+        eventually("all is settled", || block_on(store.flush()).is_ok());
         if let Trap::Hold(_) = trap {
             proxy.release();
         }
@@ -170,6 +168,17 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
             assert_eq!(settled(trap), balance);
         }
     }
+
+    // The question about one lost call is itself delayed, until after another is lost.
+    proxy.set(Trap::DropReply("charge"));
+    proxy.set(Trap::Hold("tower-quota"));
+    assert!(block_on(limiter.check("a")).is_err());
+    assert_eq!(settled(Trap::DropReply("charge")), balance);
+    let permit = block_on(limiter.check_n("a", 10)).unwrap();
+    permit.meter().add(25);
+    proxy.release_after(Trap::DropReply("add"));
+    drop(permit);
+    assert_eq!(settled(Trap::DropReply("add")), balance - 25);
 }
 
 #[test]
@@ -244,9 +253,9 @@ fn local_counts_and_known_refusals_survive_flapping() {
 fn lock_earned_in_an_outage_holds_everywhere_afterwards_until_it_is_lifted() {
     let _turn = turn();
     let (mut server, clock) = (Server::stopped(""), ManualClock::new());
-    let store = absent(&server, |store| store.instances(2));
+    let store = absent(&server, |store| store.instances(5));
     let api = guard(&store, &clock).layer(Api::default());
-    assert_eq!([(); 6].map(|()| ask(&api, keyed("wrong")).status), [401, 401, 401, 401, 401, 429]);
+    assert_eq!((0..20).filter(|_| ask(&api, keyed("wrong")).status == 401).count(), 10);
 
     clock.advance(MINUTE);
     server.run();
@@ -357,4 +366,60 @@ fn slots_held_through_a_restart_that_lost_them_are_counted_again() {
     server.run();
     let there = limiter(patient(&server), None, Concurrency::new(5));
     eventually("the slots are held", || remaining(&there, "a") == 2);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn allow_all_charges_only_what_was_used_though_the_month_ends_meanwhile() {
+    let _turn = turn();
+    let (mut server, clock) = (Server::stopped(""), ManualClock::new());
+    let store = absent(&server, |store| store.on_outage(Outage::AllowAll));
+    let limiter = limiter(store.clone(), Some(&clock), UsageCap::monthly(1_000).metered());
+    for _ in 0..130_000 {
+        let permit = block_on(limiter.check_n("a", 100)).unwrap();
+        permit.meter().add(2);
+    }
+    clock.advance(40 * 24 * HOUR);
+    drop(block_on(limiter.check("a")));
+    server.run();
+    await_recovery(&store);
+    assert_eq!(block_on(limiter.usage("a")).unwrap()[0].used(), 260_001);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn server_that_refuses_only_writes_stops_no_lock_and_leaves_no_work_behind() {
+    let _turn = turn();
+    for refusal in ["maxmemory 1", "min-replicas-to-write 1"] {
+        let (server, clock) = (Server::start(), ManualClock::new());
+        let store = connected(patient(&server).on_outage(Outage::RefuseAll));
+        server.command(&format!("CONFIG SET {refusal}"));
+        for limit in [Limit::from(Concurrency::new(5)), UsageCap::daily(5).into()] {
+            let limiter = limiter(store.clone(), Some(&clock), limit);
+            assert!((0..100_u64).all(|key| block_on(limiter.check(key)).is_err()));
+            block_on(store.flush()).unwrap();
+        }
+
+        let api = guard(&store, &clock).layer(Api::default());
+        assert_eq!(
+            (0..30).filter(|n| ask(&api, keyed(format!("wrong-{n}"))).status == 401).count(),
+            10
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn refused_key_stays_refused_when_its_last_request_settles_in_the_outage() {
+    let _turn = turn();
+    let mut server = Server::start();
+    let store = connected(patient(&server));
+    let limiter = limiter(store.clone(), None, SlidingWindow::new(1, HOUR).metered());
+    let permit = block_on(limiter.check("a")).unwrap();
+    assert_eq!(passes(&limiter, "a", 1), 0);
+    server.kill();
+    await_outage(&store);
+    permit.meter().add(5);
+    drop(permit);
+    assert_eq!(passes(&limiter, "a", 1), 0);
 }

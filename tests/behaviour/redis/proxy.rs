@@ -1,6 +1,7 @@
 //! A network between an instance and its server, which can lose replies and hold back requests.
 
 use std::{
+    collections::VecDeque,
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
     sync::{Arc, Mutex},
@@ -16,12 +17,13 @@ pub(super) struct Proxy {
 
 #[derive(Default)]
 struct State {
-    trap: Option<Trap>,
+    traps: VecDeque<Trap>,
     held: Option<(TcpStream, Vec<u8>)>,
+    releases_next: bool,
     is_closed: bool,
 }
 
-/// What befalls the next call of the script that has a step of this name.
+/// What befalls the next call of the script that has this text in it, such as a step's name.
 #[derive(Clone, Copy)]
 pub(super) enum Trap {
     /// It runs, and the connection then closes with no reply.
@@ -51,16 +53,28 @@ impl Proxy {
     }
 
     pub(super) fn set(&self, trap: Trap) {
-        self.state.lock().unwrap().trap = Some(trap);
+        self.state.lock().unwrap().traps.push_back(trap);
     }
 
     pub(super) fn has_sprung(&self) -> bool {
-        self.state.lock().unwrap().trap.is_none()
+        self.state.lock().unwrap().traps.is_empty()
     }
 
-    /// Returns once the server has run the call that was held.
     pub(super) fn release(&self) {
-        let (mut server, call) = self.state.lock().unwrap().held.take().unwrap();
+        self.state.lock().unwrap().release();
+    }
+
+    /// Releases the call that is held just after the next one is trapped.
+    pub(super) fn release_after(&self, trap: Trap) {
+        self.state.lock().unwrap().releases_next = true;
+        self.set(trap);
+    }
+}
+
+impl State {
+    /// Returns once the server has run the call that was held.
+    fn release(&mut self) {
+        let (mut server, call) = self.held.take().unwrap();
         server.write_all(&call).unwrap();
         assert!(server.read(&mut [0]).unwrap() > 0);
     }
@@ -98,7 +112,7 @@ fn relay(
         let sent = &bytes[..length];
         let has = |word: &str| sent.windows(word.len()).any(|text| text == word.as_bytes());
         let mut state = state.lock().unwrap();
-        let trap = state.trap.take_if(
+        let trap = state.traps.pop_front_if(
             |&mut (Trap::DropReply(step) | Trap::Silence(step) | Trap::Hold(step))| {
                 has("EVALSHA") && has(step)
             },
@@ -110,6 +124,9 @@ fn relay(
             state.held = Some((TcpStream::connect(server.peer_addr()?)?, sent.to_vec()));
         } else {
             server.write_all(sent)?;
+        }
+        if trap.is_some() && std::mem::take(&mut state.releases_next) {
+            state.release();
         }
         if let Some(Trap::DropReply(_) | Trap::Hold(_)) = trap {
             client.shutdown(Shutdown::Both)?;

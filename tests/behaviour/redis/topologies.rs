@@ -63,7 +63,12 @@ fn sentinel_failover_is_followed_while_the_old_primary_still_answers() {
     let load = Load::start(through(&sentinel));
     let before = load.paid();
     sentinel.command("SENTINEL FAILOVER Main");
-    eventually("the replica is in use", || replica.calls("evalsha") > 0);
+    // Sentinel closes the replica's connections as it promotes it.
+    eventually("the replica is in use", || {
+        replica
+            .try_query::<String>("INFO commandstats")
+            .is_ok_and(|calls| calls.contains("evalsha"))
+    });
     assert_eq!(primary.query::<InfoDict>("INFO").get("role"), Some("master".to_owned()));
     let meanwhile = load.paid() - before;
     load.recovers();

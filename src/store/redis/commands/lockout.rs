@@ -89,15 +89,12 @@ impl Section {
         let key = self.key(digest).id;
         let view = self.shared.addresses.0.with(key, |view| *view).unwrap_or_default();
         let shared_wait = view.locked_until.since(now.tick);
-        match self.shared.local.access(key, &self.local_rule(rule), now) {
+        match self.shared.local.access(key, rule, now) {
             Access::Locked { wait } => Access::Locked { wait: wait.max(shared_wait) },
             Access::Open { .. } if shared_wait > 0 => Access::Locked { wait: shared_wait },
-            Access::Open { failures_left } if self.shared.link.is_down() => {
-                Access::Open { failures_left }
-            }
+            open if self.shared.link.is_down() => open,
             Access::Open { failures_left } => {
-                let counted_here = self.local_rule(rule).failures_left(0) - failures_left;
-                Access::Open { failures_left: rule.failures_left(view.failures + counted_here) }
+                Access::Open { failures_left: failures_left.saturating_sub(view.failures).max(1) }
             }
         }
     }
@@ -138,13 +135,10 @@ impl Section {
         self.ask_patiently(self.key(digest), visit)
     }
 
+    /// An address with failures is asked about each time, since its next may come on any instance.
     fn has_fresh_view(&self, key: Key, now: Tick) -> bool {
-        let asked = self.shared.addresses.0.with(key.id, |view| view.asked).flatten();
-        asked.is_some_and(|asked| is_fresh(asked, now))
-    }
-
-    fn local_rule(&self, rule: &FailureRule) -> FailureRule {
-        rule.share(self.shared.settings.instances)
+        let asked = |view: &mut View| view.asked.filter(|_| view.failures == 0);
+        is_fresh(self.shared.addresses.0.with(key.id, asked).flatten(), now)
     }
 }
 
@@ -154,10 +148,11 @@ impl Visit {
             return;
         };
         let Self { rule, address, now, .. } = *self;
-        let is_counted = section.shared.settings.outage == Outage::CountLocally;
-        let (local, change) = (section.local_rule(&rule), Change::Count { admitted: *admitted });
+        // Even refusing all does not stop guesses, if Redis can still be read.
+        let is_counted = section.shared.settings.outage != Outage::AllowAll;
+        let change = Change::Count { admitted: *admitted };
         let cooldown = is_counted
-            .then(|| section.shared.local.change_record((key.id, address), &local, now, change))
+            .then(|| section.shared.local.change_record((key.id, address), &rule, now, change))
             .flatten();
         if let Some(cooldown) = cooldown {
             let errand = Errand::HandOver { until: now.tick.plus(cooldown) };
@@ -212,8 +207,12 @@ impl Command for Visit {
 
         // From here on it is for Redis to say whether the address is locked.
         if let Errand::HandOver { .. } | Errand::Order(Some(_), _) = self.errand {
-            let (address, rule) = ((key.id, self.address), section.local_rule(&self.rule));
-            section.shared.local.change_record(address, &rule, self.now, Change::Lift);
+            section.shared.local.change_record(
+                (key.id, self.address),
+                &self.rule,
+                self.now,
+                Change::Lift,
+            );
         }
         match &mut self.errand {
             Errand::Look(respond) | Errand::Order(_, respond) => respond.with(Ok(wait)),

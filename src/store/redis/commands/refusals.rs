@@ -30,8 +30,8 @@ pub(in crate::store::redis) struct Refusals(Memo<Vec<Known>>);
 struct Known {
     scope: KeyDigest,
     reading: Reading,
-    /// On the Layer's clock.
-    asked: Tick,
+    /// On the Layer's clock. `None` if more has been charged since.
+    asked: Option<Tick>,
     /// On the server's.
     answered: Tick,
     offset: i64,
@@ -59,13 +59,29 @@ impl Refusals {
             known.drain(..known.len().saturating_sub(OLDER_READINGS));
             known.reserve_exact(rules.len());
             for (rule, reading) in rules.iter().zip(readings) {
-                known.push(Known { scope: rule.scope, reading, asked, answered, offset });
+                known.push(Known {
+                    scope: rule.scope,
+                    reading,
+                    asked: Some(asked),
+                    answered,
+                    offset,
+                });
             }
             note
         });
     }
 
-    /// For when this instance changes a key's usage.
+    /// For when this instance has charged more. The key is no less refused for that.
+    pub(super) fn mark_stale(&self, key: KeyDigest, rule: &Rule) {
+        self.0.with(key, |known| {
+            known
+                .iter_mut()
+                .filter(|known| known.scope == rule.scope)
+                .for_each(|known| known.asked = None);
+        });
+    }
+
+    /// For when a key may no longer be refused.
     pub(super) fn forget<'a>(&self, key: KeyDigest, rules: impl Iterator<Item = &'a Arc<Rule>>) {
         self.0.with(key, |known| {
             rules.for_each(|rule| known.retain(|known| known.scope != rule.scope));

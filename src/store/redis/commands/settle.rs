@@ -1,6 +1,6 @@
 //! Correcting charges once a request's cost is known.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, iter, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -26,17 +26,19 @@ pub(super) fn stamped_by_redis(tick: Tick) -> Tick {
     Tick(tick.0 | BY_REDIS)
 }
 
-struct Settle {
-    now: Moment,
-    changes: SmallVec<[Item; 2]>,
+fn is_by_redis(stamp: Moment) -> bool {
+    stamp.tick.0 & BY_REDIS != 0
 }
 
-type Item = (Arc<Rule>, Change);
+struct Settle {
+    now: Moment,
+    changes: SmallVec<[Change; 2]>,
+}
 
-#[derive(Clone, Copy)]
-enum Change {
-    Add(u64),
-    Refund { units: u64, stamp: Moment },
+struct Change {
+    rule: Arc<Rule>,
+    stamp: Moment,
+    delta: i64,
 }
 
 impl Section {
@@ -55,24 +57,48 @@ impl Section {
         now: Moment,
         corrections: &[Correction<'_>],
     ) {
-        let mut changes = SmallVec::new();
+        let mut changes = SmallVec::<[_; 2]>::new();
         for &correction in corrections.iter().filter(|correction| correction.delta != 0) {
             let Correction { rule, stamp, delta } = correction;
-            let units = delta.unsigned_abs().min(MAX_UNITS);
-            if stamp.tick.0 & BY_REDIS == 0 && !rule.class.is_durable() {
+            if !is_by_redis(stamp) && !rule.class.is_durable() {
                 self.settle_locally(key.id, now, correction);
             } else if rule.class == Class::Concurrency {
                 self.shared.link.release(key, rule.scope);
-            } else if delta > 0 {
-                changes.push((Arc::clone(rule), Change::Add(units)));
             } else {
-                let stamp = Moment { tick: Tick(stamp.tick.0 & !BY_REDIS), ..stamp };
-                changes.push((Arc::clone(rule), Change::Refund { units, stamp }));
+                changes.push(Change { rule: Arc::clone(rule), stamp, delta });
             }
         }
-        self.shared.refusals.forget(key.id, corrections.iter().map(|correction| correction.rule));
         if !changes.is_empty() {
-            self.post(key, Settle { now, changes });
+            let settle = Settle { now, changes };
+            settle.outdate_refusals(self, key);
+            self.post(key, settle);
+        }
+    }
+}
+
+impl Settle {
+    fn outdate_refusals(&self, section: &Section, key: Key) {
+        for Change { rule, delta, .. } in &self.changes {
+            match delta {
+                1.. => section.shared.refusals.mark_stale(key.id, rule),
+                _ => section.shared.refusals.forget(key.id, iter::once(rule)),
+            }
+        }
+    }
+
+    fn summand(&self, next: &Change) -> Option<usize> {
+        let adds_up =
+            |change: &Change| Arc::ptr_eq(&change.rule, &next.rule) && change.is_timeless();
+        self.changes.iter().position(adds_up).filter(|_| next.is_timeless())
+    }
+}
+
+impl Change {
+    /// Whether it is money, and does not matter when the charge that it corrects was made.
+    fn is_timeless(&self) -> bool {
+        match self.rule.class {
+            Class::Cap => self.delta > 0 || !is_by_redis(self.stamp),
+            class => class == Class::Credits,
         }
     }
 }
@@ -83,48 +109,41 @@ impl Command for Settle {
     }
 
     fn write(&self, call: &mut Call, _: &mut Leases) {
-        for (rule, change) in &self.changes {
-            match *change {
-                Change::Add(units) => {
-                    call.step("add").limit(rule, self.now.billing_day).number(units)
-                }
-                Change::Refund { units, stamp } => {
-                    call.step("refund").limit(rule, None).number(units);
-                    call.number(stamp.tick.0).number(stamp.unix)
-                }
-            };
+        for &Change { ref rule, stamp, delta } in &self.changes {
+            let units = delta.unsigned_abs().min(MAX_UNITS);
+            if delta > 0 {
+                call.step("add").limit(rule, self.now.billing_day).number(units);
+            } else if delta < 0 {
+                call.step("refund").limit(rule, None).number(units);
+                call.number(stamp.tick.0 & !BY_REDIS).number(stamp.unix);
+            }
         }
     }
 
     fn read(&mut self, _: &mut Reply<'_>, context: &mut Context<'_>) -> Result<(), Garbled> {
-        let rules = self.changes.iter().map(|(rule, _)| rule);
-        context.section.shared.refusals.forget(context.key.id, rules);
+        self.outdate_refusals(context.section, context.key);
         Ok(())
     }
 
     fn if_lost(&self) -> IfLost {
-        let moves_money = self.changes.iter().any(|(rule, _)| rule.class.is_durable());
+        let moves_money = self.changes.iter().any(|change| change.rule.class.is_durable());
         if moves_money { IfLost::FindOut } else { IfLost::Forget }
     }
 
-    /// In an outage a busy key's debts add up, so that they take the room of one.
+    /// In an outage a busy key's debts and refunds add up, so that they take the room of one.
     fn absorb(&mut self, next: &mut dyn Command, _: &Section) -> bool {
         let Some(next) = (next as &dyn Any).downcast_ref::<Self>() else {
             return false;
         };
-        let sums = self.changes.iter().zip(&next.changes).map(sum).collect::<Option<_>>();
-        let sums = sums.filter(|_| self.changes.len() == next.changes.len());
-        sums.map(|sums| self.changes = sums).is_some()
-    }
-}
-
-fn sum(((rule, change), (other, more)): (&Item, &Item)) -> Option<Item> {
-    match (*change, *more) {
-        (Change::Add(units), Change::Add(more))
-            if Arc::ptr_eq(rule, other) && rule.class.is_durable() =>
-        {
-            Some((Arc::clone(rule), Change::Add((units + more).min(MAX_UNITS))))
+        let places = next.changes.iter().map(|change| self.summand(change));
+        let Some(places) = places.collect::<Option<SmallVec<[_; 2]>>>() else {
+            return false;
+        };
+        for (place, change) in places.into_iter().zip(&next.changes) {
+            let sum = &mut self.changes[place];
+            (sum.delta, sum.stamp) = (sum.delta.saturating_add(change.delta), change.stamp);
         }
-        _ => None,
+        self.now = next.now;
+        true
     }
 }

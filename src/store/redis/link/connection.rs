@@ -77,6 +77,8 @@ async fn connect(
     let servers = &settings.servers;
     let (mut redis, info) = within(CONNECT_TIMEOUT, async {
         let mut redis = servers.open(servers.node(address.clone())).await?;
+        // Without a password, a command as long as the script only gets the connection closed.
+        redis::cmd("PING").exec_async(&mut redis).await?;
         // Some hosts do not allow this, and it only makes for better errors.
         let info = redis::cmd("INFO").query_async::<InfoDict>(&mut redis).await.ok();
         Ok((redis, info))
@@ -92,13 +94,16 @@ async fn connect(
         return Err("it is a Sentinel; use `RedisStore::sentinel`".into());
     }
 
-    let mut handshake = redis::pipe();
-    handshake.cmd("SCRIPT").arg("LOAD").arg(SCRIPT);
-    // An ACL may not cover our keys. A Cluster would send this to whichever server has its slot.
+    // A Cluster would send this to whichever server has its slot.
     if !servers.is_cluster() {
-        handshake.cmd("PTTL").arg(format!("{}:{FORMAT}:", settings.prefix)).ignore();
+        let stem = format!("{}:{FORMAT}:", settings.prefix);
+        let allowed =
+            within(CONNECT_TIMEOUT, redis::cmd("PTTL").arg(&stem).exec_async(&mut redis)).await;
+        allowed.map_err(|cause| format!("{cause} (on a key that starts with {stem})"))?;
     }
-    let (script,): (String,) = within(CONNECT_TIMEOUT, handshake.query_async(&mut redis)).await?;
+    let mut load = redis::cmd("SCRIPT");
+    let script: String =
+        within(CONNECT_TIMEOUT, load.arg("LOAD").arg(SCRIPT).query_async(&mut redis)).await?;
 
     // A call about no key shows that the script can run, and in time.
     let probe = Call::new(0, Caller::new(0, settings, 0)).finish(&script);

@@ -74,7 +74,7 @@ impl Driver {
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         let (mut messages, mut next_launch) = (Vec::new(), None);
-        while !self.may_stop() {
+        while !self.may_stop(inbox.is_empty()) {
             let timers = [self.next_retry, self.next_renewal].into_iter();
             let wake_at =
                 timers.chain(next_launch).chain(self.next_deadline).chain(self.stop_by).min();
@@ -244,10 +244,10 @@ impl Driver {
         }
     }
 
-    fn may_stop(&self) -> bool {
+    fn may_stop(&self, has_read_all: bool) -> bool {
         let is_busy =
             || self.nodes.all.iter().any(|node| node.flights > 0 || node.has_waiting_keys());
-        self.stop_by.is_some_and(|stop_by| !is_busy() || Instant::now() >= stop_by)
+        self.stop_by.is_some_and(|stop_by| has_read_all && !is_busy() || Instant::now() >= stop_by)
     }
 }
 

@@ -27,6 +27,9 @@ const MAX_COMMANDS: usize = 128;
 /// A key that is sent back more often in a row waits for the next round of retries.
 const MAX_BOUNCES: u8 = 5;
 
+/// Errors that stop a script only before it has written anything.
+const WRITES_REFUSED: [&str; 3] = ["OOM ", "NOREPLICAS ", "MISCONF "];
+
 /// One write to a server: a single call, or in a Cluster, where a call has one slot, one for each key.
 struct Flight {
     node: usize,
@@ -160,8 +163,7 @@ impl Driver {
                 Status::Failed(cause) => {
                     let error =
                         StoreError(format!("Redis failed on the key {}: {cause}", queue.name()));
-                    // The script is stopped for want of memory only before it has written anything.
-                    if cause.contains("OOM ") {
+                    if WRITES_REFUSED.iter().any(|code| cause.contains(code)) {
                         queue.take_back();
                     } else {
                         queue.lose(&error);

@@ -14,13 +14,19 @@ struct Lease {
     rule: Arc<Rule>,
     slots: u64,
     is_due: bool,
+    is_in_flight: bool,
 }
 
 impl Leases {
     /// A call is about to ask for a slot, and may take one without this instance hearing of it.
     pub(in crate::store::redis) fn expect(&mut self, rule: &Arc<Rule>) {
         if self.find(rule.scope).is_none() {
-            self.0.push(Lease { rule: Arc::clone(rule), slots: 0, is_due: false });
+            self.0.push(Lease {
+                rule: Arc::clone(rule),
+                slots: 0,
+                is_due: false,
+                is_in_flight: false,
+            });
         }
     }
 
@@ -42,12 +48,15 @@ impl Leases {
     pub(super) fn write(&mut self, call: &mut Call) {
         for lease in self.0.iter_mut().filter(|lease| lease.is_due) {
             call.step("hold").limit(&lease.rule, None).number(lease.slots);
-            lease.is_due = false;
+            (lease.is_due, lease.is_in_flight) = (false, true);
         }
     }
 
-    /// Forgets the leases that Redis knows to be empty.
-    pub(super) fn prune(&mut self) {
+    /// The call is over. Forgets the leases that Redis knows to be empty.
+    pub(super) fn land(&mut self, has_run: bool) {
+        for lease in &mut self.0 {
+            lease.is_due |= std::mem::take(&mut lease.is_in_flight) && !has_run;
+        }
         self.0.retain(|lease| lease.slots > 0 || lease.is_due);
     }
 

@@ -118,9 +118,13 @@ impl Link {
     }
 
     pub(super) async fn flush(&self) -> Result<(), StoreError> {
-        let (sender, mut errors) = mpsc::unbounded_channel();
-        self.inbox.send(Message::Flush(sender)).map_err(|_| stopped())?;
-        errors.recv().await.map_or(Ok(()), Err)
+        // The second is for what the answers to the first call for, such as a lost charge's refund.
+        for _ in 0..2 {
+            let (sender, mut errors) = mpsc::unbounded_channel();
+            self.inbox.send(Message::Flush(sender)).map_err(|_| stopped())?;
+            errors.recv().await.map_or(Ok(()), Err)?;
+        }
+        Ok(())
     }
 
     pub(super) async fn ready(&self) -> Result<(), StoreError> {

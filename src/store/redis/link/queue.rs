@@ -27,6 +27,8 @@ pub(super) struct Queue {
     pub(super) key: Key,
     pub(super) leases: Leases,
     entries: VecDeque<Entry>,
+    /// How many of the entries have a deadline. In an outage there can be a great many that have none.
+    awaited: usize,
     /// How many of the entries are in a call, or were in one whose fate is not known.
     sent: usize,
     /// That call's number and time, if it is in the journal.
@@ -56,6 +58,7 @@ impl Queue {
             key,
             leases: Leases::default(),
             entries: VecDeque::with_capacity(1),
+            awaited: 0,
             sent: 0,
             journaled: None,
             is_in_doubt: false,
@@ -79,16 +82,19 @@ impl Queue {
     }
 
     pub(super) fn is_awaited(&self) -> bool {
-        self.entries.iter().rev().any(|entry| entry.deadline.is_some())
+        self.awaited > 0
     }
 
     pub(super) fn is_overdue(&self, now: Instant) -> bool {
-        self.entries.iter().any(|entry| entry.deadline.is_some_and(|deadline| deadline <= now))
+        let mut deadlines =
+            self.entries.iter().rev().filter_map(|entry| entry.deadline).take(self.awaited);
+        self.is_awaited() && deadlines.any(|deadline| deadline <= now)
     }
 
     pub(super) fn push_awaited(&mut self, mut command: Box<dyn Command>, deadline: Instant) {
-        if !self.absorbs(&mut *command) {
+        if !self.absorbs(&mut *command, Some(deadline)) {
             self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
+            self.awaited += 1;
         }
     }
 
@@ -99,13 +105,17 @@ impl Queue {
         room: Option<Arc<()>>,
     ) -> bool {
         let entry = |debt, command| Entry { command, deadline: None, debt: Some(debt) };
-        self.absorbs(&mut *command)
+        self.absorbs(&mut *command, None)
             || room.map(|debt| self.entries.push_back(entry(debt, command))).is_some()
     }
 
-    fn absorbs(&mut self, command: &mut dyn Command) -> bool {
-        let last_unsent = self.entries.range_mut(self.sent..).next_back();
-        last_unsent.is_some_and(|last| last.command.absorb(command, &self.section))
+    /// Commands that are joined share the earlier deadline, so it must be nearly the same.
+    fn absorbs(&mut self, command: &mut dyn Command, deadline: Option<Instant>) -> bool {
+        let margin = self.section.shared.settings.deadline / 20;
+        self.entries.range_mut(self.sent..).next_back().is_some_and(|last| {
+            deadline <= last.deadline.map(|deadline| deadline + margin)
+                && last.command.absorb(command, &self.section)
+        })
     }
 
     pub(super) fn push_barrier(
@@ -160,19 +170,21 @@ impl Queue {
         };
         let mut outcome = Ok(());
         for mut entry in self.entries.drain(..self.sent) {
+            self.awaited -= usize::from(entry.deadline.is_some());
             outcome = outcome.and_then(|()| entry.command.read(reply, &mut context));
             if outcome.is_err() && entry.deadline.is_some() {
                 entry.command.fail(&Garbled.into(), &self.section, self.key);
             }
         }
         (self.sent, self.bounces, self.is_in_flight, self.is_in_doubt) = (0, 0, false, false);
-        self.leases.prune();
+        self.leases.land(true);
 
         // What has just been heard may be all that those who came meanwhile need.
         while !self.leases.are_due()
             && let Some(first) = self.entries.front_mut()
             && first.command.is_answered_here(&self.section, self.key)
         {
+            self.awaited -= usize::from(first.deadline.is_some());
             self.entries.pop_front();
         }
         outcome
@@ -187,16 +199,16 @@ impl Queue {
     /// The call in flight did not run.
     pub(super) fn take_back(&mut self) {
         self.is_in_flight = false;
-        self.leases.renew();
+        self.leases.land(false);
         if !self.is_in_doubt {
-            self.sent = 0;
-            self.entries.retain(Entry::is_wanted);
+            self.forget_sent(Entry::is_wanted);
         }
     }
 
     /// The call in flight may or may not have run.
     pub(super) fn lose(&mut self, error: &StoreError) {
         self.give_up(error, None);
+        self.leases.renew();
         self.is_in_doubt = self.journaled.is_some();
         if !self.is_in_doubt {
             self.forget_sent(|entry| entry.command.if_lost() == IfLost::Repeat);
@@ -222,25 +234,30 @@ impl Queue {
         error: &StoreError,
         due_by: Option<Instant>,
     ) -> Option<Instant> {
-        let (mut place, mut next) = (0, None::<Instant>);
-        self.entries.retain_mut(|entry| {
-            if entry.deadline.take_if(|deadline| due_by.is_none_or(|by| *deadline <= by)).is_some()
-            {
-                entry.command.fail(error, &self.section, self.key);
+        // Those who wait came lately, so the search is from the back.
+        let (mut unseen, mut place, mut next) = (self.awaited, self.entries.len(), None::<Instant>);
+        while unseen > 0 {
+            place -= 1;
+            let entry = &mut self.entries[place];
+            let Some(deadline) = entry.deadline else { continue };
+            unseen -= 1;
+            if due_by.is_some_and(|due_by| deadline > due_by) {
+                next = next.into_iter().chain([deadline]).min();
+                continue;
             }
-            next = next.into_iter().chain(entry.deadline).min();
-            place += 1;
-            place <= self.sent || entry.is_wanted()
-        });
+            entry.command.fail(error, &self.section, self.key);
+            (entry.deadline, self.awaited) = (None, self.awaited - 1);
+            if place >= self.sent {
+                self.entries.remove(place);
+            }
+        }
         next
     }
 
+    /// Makes the entries that were sent unsent, and drops those not to `keep`, which nobody awaits.
     fn forget_sent(&mut self, keep: impl Fn(&Entry) -> bool) {
-        let mut place = 0;
-        self.entries.retain(|entry| {
-            place += 1;
-            place > self.sent || keep(entry)
-        });
+        let kept: Vec<_> = self.entries.drain(..self.sent).filter(keep).collect();
+        kept.into_iter().rev().for_each(|entry| self.entries.push_front(entry));
         self.sent = 0;
     }
 }

@@ -42,8 +42,11 @@ local function recover(index)
     end
   else
     output[length] = NOT_RUN
-    write(input[index], '')
-    save(now + call.journal_life)
+    -- This call may itself be one that was given up, and must not undo a later entry.
+    if last_number < input[index] then
+      write(input[index], '')
+      save(now + call.journal_life)
+    end
   end
 end
 

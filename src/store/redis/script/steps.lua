@@ -34,8 +34,10 @@ local function make_other_steps()
   function steps.hold(index)
     local limit = sets[input[index + 1]][1]
     local state = load(limit)
-    limit.kind.commit(limit, state, now, input[index + 2] - state.own)
-    touch(limit, state)
+    if state.own + input[index + 2] > 0 then
+      limit.kind.commit(limit, state, now, input[index + 2] - state.own)
+      touch(limit, state)
+    end
     return index + 3
   end
 
@@ -113,7 +115,7 @@ local function make_other_steps()
   function steps.enlist(index)
     local locked_until = input[index + 2]
     local _, keep = plan_life(locked_until)
-    command('ZADD', key, string.format('%d', locked_until), input[index + 1])
+    command('ZADD', key, 'GT', string.format('%d', locked_until), input[index + 1])
     if keep then
       command(unpack(keep))
     end
