@@ -23,7 +23,7 @@ use crate::{
 /// same moment, it reads them together and answers them together, and each side waits for the other.
 const MAX_FLIGHTS: usize = 2;
 /// Of each urgency, in one flight. Redis does nothing else while it runs a call.
-const MAX_COMMANDS: usize = 128;
+const MAX_COMMANDS: usize = 96;
 /// A key that is sent back more often in a row waits for the next round of retries.
 const MAX_BOUNCES: u8 = 5;
 

@@ -14,42 +14,45 @@ end
 -- Charges as many as fit of `count` requests that are alike. Answers how many, how far time had to
 -- be put forward, and if any is refused or the caller asks, a report on each limit.
 function steps.charge(index)
+  local input, output = input, output
   local set, cost, count = sets[input[index + 1]], input[index + 2], input[index + 3]
-  local at, admitted, limits = now, count, #set
-  for position = 1, limits do
-    local latest = load(set[position]).latest
-    if latest > at then
-      at = latest
-    end
-  end
-  for position = 1, limits do
+  local at, admitted, position, limits = now, count, 1, #set
+  while position <= limits do
     local limit = set[position]
-    local room, units = limit.kind.room(limit, limit.state, at), limit.kind.units or cost
-    limit.is_short = room < units * count
-    if limit.is_short and not limit.shadow then
-      admitted = min(admitted, room < units and 0 or floor(room / units))
+    local kind, state = limit.kind, load(limit)
+    if state.latest > at then
+      at, admitted, position = state.latest, count, 1
+    else
+      local room, units = kind.room(limit, state, at), kind.units or cost
+      local is_short = room < units * count
+      if limit.shadow then
+        limit.is_spared = is_short
+      elseif is_short then
+        admitted = min(admitted, room < units and 0 or floor(room / units))
+      end
+      position = position + 1
     end
   end
 
-  output[length + 1], output[length + 2] = admitted, at - now
-  length = length + 2
-  local reports = input[index + 4] == 1 or admitted < count
+  local last, reports = length + 2, input[index + 4] == 1 or admitted < count
+  output[last - 1], output[last] = admitted, at - now
   for position = 1, limits do
     local limit = set[position]
-    local kind, state = limit.kind, limit.state
-    local is_charged = admitted > 0 and not (limit.shadow and limit.is_short)
+    local kind, state, is_spared = limit.kind, limit.state, limit.is_spared
+    local is_charged = admitted > 0 and not is_spared
     if is_charged then
       kind.commit(limit, state, at, (kind.units or cost) * admitted)
       touch(limit, state)
     end
-    if limit.shadow then
-      output[length + 1], length = is_charged and 1 or 0, length + 1
+    if is_spared ~= nil then
+      output[last + 1], last = is_charged and 1 or 0, last + 1
     end
     if reports then
-      output[length + 1], output[length + 2], output[length + 3] =
+      output[last + 1], output[last + 2], output[last + 3] =
         kind.report(limit, state, is_charged and admitted == count and 0 or cost)
-      length = length + 3
+      last = last + 3
     end
   end
+  length = last
   return index + 5
 end

@@ -45,7 +45,8 @@ local function recover(index)
     -- This call may itself be one that was given up, and must not undo a later entry.
     if last_number < input[index] then
       write(input[index], '')
-      save(now + call.journal_life)
+      needed = now + call.journal_life
+      save()
     end
   end
 end
@@ -61,7 +62,8 @@ local function serve_the_rest()
       mode, last_key = input[last + 1], last_key + input[last + 2]
       first, last = last + 4, input[last + 3]
     end
-    key, changes, touched_count, output[start], length = keys[next_key], nil, 0, DONE, start
+    key, changes, needed, touched_count = keys[next_key], nil, nil, 0
+    output[start], length = DONE, start
     if mode == PLAIN then
       serve(first, last)
       save()
@@ -77,7 +79,7 @@ end
 repeat
   local is_finished, problem = pcall(serve_the_rest)
   if not is_finished then
-    for stale = start + 1, length do
+    for stale = #output, start + 1, -1 do
       output[stale] = nil
     end
     output[start], length = type(problem) == 'table' and problem.err or tostring(problem), start

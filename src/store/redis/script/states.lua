@@ -7,12 +7,15 @@
 local states, made = {}, {}
 local touched, touched_count = {}, 0
 
+-- Until when the hash must now live, if it is not known to live that long.
+local needed
+
 local sets = cmsgpack.unpack(ARGV[2])
 for _, set in ipairs(sets) do
   for _, limit in ipairs(set) do
-    made[limit.kind] = made[limit.kind] or kinds[limit.kind]()
-    states[limit.field] = states[limit.field] or {}
-    limit.kind, limit.state = made[limit.kind], states[limit.field]
+    local kind, state = made[limit.kind] or kinds[limit.kind](), states[limit.field] or {}
+    made[limit.kind], states[limit.field] = kind, state
+    limit.kind, limit.state = kind, state
   end
 end
 
@@ -26,19 +29,23 @@ local function load(limit)
 end
 
 local function touch(limit, state)
+  local kept = state.kept
+  if state.expires_at > kept or now > kept then
+    needed = max(needed or 0, state.expires_at)
+  end
   if not state.changed_by then
     touched_count = touched_count + 1
     touched[touched_count], state.changed_by = state, limit
   end
 end
 
--- Works out how long the hash will live if it must live until `needed`. Returns that, and any command
+-- Works out how long the hash will live if it must live until `ends_at`. Returns that, and any command
 -- to see to it once the hash is written: only before then can a new hash be told from a lasting one.
-local function plan_life(needed)
-  local ttl, life = command('PTTL', key), max(needed - now, 0)
+local function plan_life(ends_at)
+  local ttl, life = command('PTTL', key), max(ends_at - now, 0)
   if ttl == -1 then
     return FOREVER
-  elseif needed >= FOREVER then
+  elseif ends_at >= FOREVER then
     return FOREVER, { 'PERSIST', key }
   elseif ttl * 1000 >= life + call.spare then
     return now + ttl * 1000
@@ -57,34 +64,28 @@ end
 
 local arguments = {}
 
--- The hash must live until its states expire, and until `needed` if that is given.
-local function save(needed)
-  for index = 1, touched_count do
-    local state = touched[index]
-    if state.expires_at > state.kept or now > state.kept then
-      needed = max(needed or 0, state.expires_at)
-    end
-  end
+local function save()
   local kept, keep
   if needed then
     kept, keep = plan_life(needed)
   end
 
-  local count = 2 * touched_count
+  local arguments, count, deleted = arguments, 0, nil
   for index = 1, touched_count do
     local state = touched[index]
     local limit = state.changed_by
     if kept then
       state.kept = kept
     end
-    arguments[2 * index - 1], arguments[2 * index] = limit.field, limit.kind.write(limit, state)
+    arguments[count + 1], arguments[count + 2] = limit.field, limit.kind.write(limit, state)
+    count = count + 2
   end
-  local deleted = changes and {}
   if changes then
-    for field, value in pairs(changes) do
+    for field, value in next, changes do
       if value then
         arguments[count + 1], arguments[count + 2], count = field, value, count + 2
       else
+        deleted = deleted or {}
         deleted[#deleted + 1] = field
       end
     end

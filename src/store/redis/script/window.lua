@@ -9,8 +9,10 @@ function kinds.window()
   local CHUNK, CHUNK_START, CHUNK_FULL, MAX_CHUNKS = '<I7I7', 14, 490, 1000
   local window = {}
 
+  -- Remembered, since Lua is slow to turn a number into text.
   local function chunk_field(limit, number)
-    return limit.field .. '#' .. number
+    limit[number] = limit[number] or string.format('%s#%d', limit.field, number)
+    return limit[number]
   end
 
   local function read_chunk(limit, number)
