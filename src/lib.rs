@@ -40,8 +40,11 @@
 //! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
 //! - `persist`: `FileStore`, which keeps caps, credits and locks across restarts.
 //! - `redis`: `RedisStore`, which shares limits and locks among instances.
+//! - `client`: `client::PoliteLayer`, which retries and paces calls to a rate-limited API.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
+#[cfg(feature = "client")]
+pub mod client;
 mod clock;
 mod decision;
 mod digest;
@@ -52,6 +55,8 @@ mod limit;
 mod limiter;
 mod lockout;
 mod log_budget;
+#[cfg(any(feature = "client", feature = "redis"))]
+mod memo;
 mod rate_limit;
 mod readiness;
 mod registry;
@@ -90,8 +95,9 @@ pub mod service {
 }
 
 /// Makes `cargo test` compile the Rust in the manual.
-#[cfg(all(doctest, feature = "axum", feature = "persist", feature = "redis"))]
+#[cfg(all(doctest, feature = "axum", feature = "persist", feature = "redis", feature = "client"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/client.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/lockout.md")]

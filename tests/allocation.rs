@@ -116,3 +116,24 @@ fn endless_stream_of_reservations_takes_bounded_memory() {
             < 16 << 10
     );
 }
+
+#[cfg(feature = "client")]
+#[test]
+fn client_takes_bounded_memory_however_many_endpoints_refuse_it() {
+    use tower::ServiceExt;
+
+    let refuse = tower::service_fn(async |_| {
+        http::Response::builder().status(429).header("retry-after", "50").body(String::new())
+    });
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    let client =
+        tower_quota::client::PoliteLayer::builder().retries(0).build().unwrap().layer(refuse);
+    let heap = allocation_counter::measure(|| {
+        for user in 0..300_000 {
+            let request = http::Request::get(format!("/users/{user}")).body(String::new()).unwrap();
+            assert_eq!(runtime.block_on(client.clone().oneshot(request)).unwrap().status(), 429);
+        }
+    });
+    assert!(heap.bytes_max < 9 << 20, "{}", heap.bytes_max);
+}

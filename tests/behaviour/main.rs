@@ -1,5 +1,7 @@
 //! What users may rely on, tested through the public API. One binary, so that it links once.
 
+#[cfg(feature = "client")]
+mod client;
 mod client_ip;
 mod concurrency;
 mod credits;

@@ -7,7 +7,6 @@
 mod commands;
 mod fallback;
 mod link;
-mod memo;
 mod section;
 mod servers;
 mod settings;

@@ -2,7 +2,7 @@
 
 #[expect(dead_code, reason = "its `main`")]
 #[path = "../../../examples/partner_bucket.rs"]
-mod partner_bucket;
+pub(crate) mod partner_bucket;
 #[expect(dead_code, reason = "its `main`")]
 #[path = "../../../examples/quickstart.rs"]
 mod quickstart;

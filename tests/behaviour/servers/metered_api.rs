@@ -2,7 +2,7 @@
 
 #[expect(dead_code, reason = "its `main`")]
 #[path = "../../../examples/metered_api.rs"]
-mod example;
+pub(crate) mod example;
 
 use serde_json::json;
 use tower_quota::{FileStore, Limiter, ManualClock, RateLimitBuilder, Replies};

@@ -8,7 +8,7 @@ pub(crate) mod examples;
 mod handle_in_axum;
 mod hyper_server;
 #[cfg(all(feature = "axum", feature = "persist"))]
-mod metered_api;
+pub(crate) mod metered_api;
 #[cfg(feature = "axum")]
 mod token_stream;
 #[cfg(feature = "tonic")]

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Command, Context, IfLost, Pending, Respond};
+use super::{Command, Context, IfLost, Pending, Respond, is_fresh};
 use crate::{
     ClientAddr, KeyDigest, StoreError,
     decision::{Answer, Footing},
     limit::{Access, Change, FailureRule},
+    memo::{Memo, Note},
     store::redis::{
         Outage, Section,
         link::Leases,
-        memo::{Memo, Note, is_fresh},
         section::Key,
         wire::{Call, Garbled, Reply},
     },

@@ -26,8 +26,17 @@ use super::{
 use crate::{
     StoreError,
     limit::Moment,
-    time::{Micros, Now, Tick},
+    time::{MILLISECOND, Micros, Now, Tick},
 };
+
+/// How long an answer is used again. It leaves a round trip's room within the promised 250 ms.
+const FRESH_FOR: Micros = 200 * MILLISECOND;
+
+/// Whether the answer to a question from the moment `asked` still stands for Redis.
+#[inline]
+fn is_fresh(asked: Option<Tick>, now: Tick) -> bool {
+    asked.is_some_and(|asked| (asked..asked.plus(FRESH_FOR)).contains(&now))
+}
 
 /// One question about a key, or one change to it. A key's commands run in the order they were sent.
 pub(super) trait Command: Any + Send {

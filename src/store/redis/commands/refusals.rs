@@ -5,18 +5,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Context;
+use super::{Context, is_fresh};
 use crate::{
     KeyDigest,
     decision::{Denial, Obstacle, Shortfall, judge},
     limit::{Class, Moment, Reading, Rule, Standing},
-    store::{
-        Charge,
-        redis::{
-            Section,
-            memo::{Memo, Note, is_fresh},
-        },
-    },
+    memo::{Memo, Note},
+    store::{Charge, redis::Section},
     time::{Micros, Tick},
 };
 

@@ -1,46 +1,34 @@
-//! What this instance has lately heard from Redis, in bounded memory.
+//! What has lately been heard from a server, by key, in bounded memory.
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
-use crate::{
-    KeyDigest,
-    time::{MILLISECOND, Micros, Tick},
-};
-
-/// How long an answer is used again. It leaves a round trip's room within the promised 250 ms.
-const FRESH_FOR: Micros = 200 * MILLISECOND;
+use crate::{KeyDigest, time::Tick};
 
 const SHARDS: usize = 64;
 const KEYS_PER_SHARD: usize = 1_024;
 
 /// When it is full, it forgets the half that stops mattering soonest.
-pub(super) struct Memo<V> {
+pub(crate) struct Memo<V> {
     shards: Box<[Shard<V>]>,
 }
 
 type Shard<V> = Mutex<HashMap<KeyDigest, Note<V>>>;
 
-pub(super) struct Note<V> {
-    pub(super) matters_until: Tick,
-    pub(super) value: V,
-}
-
-/// Whether the answer to a question from the moment `asked` still stands for Redis.
-#[inline]
-pub(super) fn is_fresh(asked: Option<Tick>, now: Tick) -> bool {
-    asked.is_some_and(|asked| (asked..asked.plus(FRESH_FOR)).contains(&now))
+pub(crate) struct Note<V> {
+    pub(crate) matters_until: Tick,
+    pub(crate) value: V,
 }
 
 impl<V> Memo<V> {
     /// Reads or changes what is known of `id`, if anything is.
     #[inline]
-    pub(super) fn with<T>(&self, id: KeyDigest, act: impl FnOnce(&mut V) -> T) -> Option<T> {
+    pub(crate) fn with<T>(&self, id: KeyDigest, act: impl FnOnce(&mut V) -> T) -> Option<T> {
         self.shard(id).lock().get_mut(&id).map(|note| act(&mut note.value))
     }
 
     /// `revise` is given the note that is replaced.
-    pub(super) fn write(&self, id: KeyDigest, revise: impl FnOnce(Option<Note<V>>) -> Note<V>) {
+    pub(crate) fn write(&self, id: KeyDigest, revise: impl FnOnce(Option<Note<V>>) -> Note<V>) {
         let mut notes = self.shard(id).lock();
         let note = revise(notes.remove(&id));
         if notes.len() >= KEYS_PER_SHARD {
