@@ -19,18 +19,20 @@ use axum::{
 use serde_json::json;
 use tokio::net::TcpListener;
 use tower_quota::{
-    BuildError, ClientIp, Key, LockoutLayer, MemoryStore, RateLimitLayer, RequestIdLayer,
-    SlidingWindow, Store,
+    BuildError, ClientIp, Key, LockoutLayer, MemoryStore, RateLimitBuilder, RateLimitLayer,
+    RequestIdLayer, SlidingWindow, Store,
 };
 
-pub(crate) fn app(store: Store) -> Result<Router, BuildError> {
-    let lockout =
-        LockoutLayer::builder(ClientIp::peer()).name("auth").store(store.clone()).build()?;
-    let limits = RateLimitLayer::builder(Key::header("x-api-key"))
+pub(crate) fn limits(store: Store) -> RateLimitBuilder {
+    RateLimitLayer::builder(Key::header("x-api-key"))
         .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
         .name("api")
         .store(store)
-        .build()?;
+}
+
+pub(crate) fn app(store: Store) -> Result<Router, BuildError> {
+    let limits = limits(store.clone()).build()?;
+    let lockout = LockoutLayer::builder(ClientIp::peer()).name("auth").store(store).build()?;
 
     Ok(Router::new()
         .route("/v1/balance", get(async || Json(json!({ "balance": 1_250 }))))

@@ -40,6 +40,8 @@
 //! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
 //! - `persist`: `FileStore`, which keeps caps, credits and locks across restarts.
 //! - `redis`: `RedisStore`, which shares limits and locks among instances.
+//! - `serde`: [`Policy`], [`Plan`] and [`Limit`] deserialize, from TOML or any other format.
+//! - `metrics`: decisions and the state of stores go to the `metrics` facade.
 //! - `client`: `client::PoliteLayer`, which retries and paces calls to a rate-limited API.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
@@ -57,6 +59,9 @@ mod lockout;
 mod log_budget;
 #[cfg(any(feature = "client", feature = "redis"))]
 mod memo;
+mod metrics;
+#[cfg(feature = "serde")]
+mod policy_file;
 mod rate_limit;
 mod readiness;
 mod registry;
@@ -95,14 +100,24 @@ pub mod service {
 }
 
 /// Makes `cargo test` compile the Rust in the manual.
-#[cfg(all(doctest, feature = "axum", feature = "persist", feature = "redis", feature = "client"))]
+#[cfg(all(
+    doctest,
+    feature = "axum",
+    feature = "persist",
+    feature = "redis",
+    feature = "client",
+    feature = "serde",
+    feature = "metrics"
+))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/client.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/lockout.md")]
 #[doc = include_str!("../docs/metering.md")]
+#[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/plans.md")]
+#[doc = include_str!("../docs/policy-file.md")]
 #[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/replies.md")]
 #[doc = include_str!("../docs/servers.md")]

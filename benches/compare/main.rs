@@ -4,6 +4,7 @@
 //! `^` and `$` match the start and end of a name.
 
 mod harness;
+mod operating;
 mod paid;
 mod peers;
 mod stress;
@@ -77,6 +78,20 @@ fn main() {
         ("Bucket, one of 100 plans", &|| paid::plans(callers)),
         ("Bucket, after the policy is replaced", &|| paid::replaced(callers)),
         ("Fixed window, one of 500 routes", &|| paid::routes(callers)),
+        ("Bucket, 100,000 overrides for others", &|| operating::overrides(callers, false)),
+        ("Bucket, 100,000 overrides and one's own", &|| operating::overrides(callers, true)),
+        #[cfg(feature = "serde")]
+        ("Loading TOML, for each of 100,000 overrides", &operating::loading),
+        #[cfg(feature = "metrics")]
+        ("Metrics: bucket", &|| operating::metrics(|| bucket(callers))),
+        #[cfg(feature = "metrics")]
+        ("Metrics: lockout", &|| operating::metrics(|| lockout(callers))),
+        #[cfg(feature = "metrics")]
+        ("Metrics: two threads", &|| operating::metrics(|| stress::two_threads(callers))),
+        #[cfg(feature = "client")]
+        ("Client", &|| operating::client(callers, None)),
+        #[cfg(feature = "client")]
+        ("Client, with a pace that is not reached", &|| operating::client(callers, Some(u64::MAX))),
         #[cfg(feature = "persist")]
         ("File: monthly cap", &|| paid::file::layer(callers)),
         #[cfg(feature = "persist")]

@@ -1,6 +1,9 @@
 //! What a response says about calling again. Whatever cannot be read says nothing.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    ops::Range,
+    time::{Duration, SystemTime},
+};
 
 use http::{
     HeaderMap,
@@ -18,8 +21,10 @@ const TRIOS: [(&str, &str); 3] = [
     ("ratelimit-remaining", "ratelimit-reset"),
 ];
 
-/// A reset below this is seconds from now, as some providers send it, and not a date in 1970.
-const FIRST_DATE: u64 = 366 * 86_400;
+/// Some providers send a reset as seconds from now, and some as a Unix time in milliseconds. As Unix
+/// seconds, these would be in 1970 or after the year 30000.
+const SECONDS_FROM_NOW: Range<u64> = 0..366 * 86_400;
+const UNIX_MILLISECONDS: Range<u64> = 1_000_000_000_000..10_000_000_000_000;
 
 /// One limit's reset.
 struct Reset {
@@ -55,10 +60,16 @@ pub(super) fn is_lasting_problem(body: &[u8]) -> bool {
 fn trio_resets(headers: &HeaderMap) -> impl Iterator<Item = Reset> {
     TRIOS.into_iter().flat_map(move |(remaining, reset)| {
         let has_room = lines(headers, remaining).filter_map(whole_number).min() > Some(0);
-        lines(headers, reset).filter_map(whole_number).map(move |seconds| {
+        lines(headers, reset).filter_map(whole_number).map(move |number| {
             let now = now(headers).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            let since = if seconds < FIRST_DATE { Duration::ZERO } else { now };
-            Reset { wait: Duration::from_secs(seconds).saturating_sub(since), has_room }
+            let wait = if SECONDS_FROM_NOW.contains(&number) {
+                Duration::from_secs(number)
+            } else if UNIX_MILLISECONDS.contains(&number) {
+                Duration::from_millis(number).saturating_sub(now)
+            } else {
+                Duration::from_secs(number).saturating_sub(now)
+            };
+            Reset { wait, has_room }
         })
     })
 }

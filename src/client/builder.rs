@@ -34,7 +34,7 @@ impl PoliteBuilder {
     }
 
     /// Sets the longest that a call waits before a retry. If it would have to wait longer, it
-    /// returns the response instead. The default is a minute, and the most is a year.
+    /// returns the response instead. The default is a minute. More than a year counts as a year.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
     }

@@ -1,4 +1,4 @@
-//! The caller's side: retrying and pacing the way that providers ask. It works with any HTTP API.
+//! The caller's side: retrying and pacing the way that providers ask. It is not tied to this crate's servers.
 //!
 //! ```
 //! use std::time::Duration;

@@ -98,7 +98,7 @@ impl Terms {
     }
 }
 
-fn checked_count(setting: &'static str, count: u64) -> Result<u64, BuildError> {
+pub(crate) fn checked_count(setting: &'static str, count: u64) -> Result<u64, BuildError> {
     if count > MAX_COUNT {
         return Err(BuildError::new(setting, format!("{count} is more than {MAX_COUNT}")));
     }

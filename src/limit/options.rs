@@ -102,6 +102,11 @@ costed_kinds!(
 );
 
 impl Limit {
+    #[cfg(feature = "serde")]
+    pub(crate) fn check(&self) -> Result<(), BuildError> {
+        self.to_rule(None, |_| KeyDigest { high: 0, low: 0 }).map(drop)
+    }
+
     /// Checks the settings. `scope` turns the limit's identity into the address of its state.
     pub(crate) fn to_rule(
         &self,

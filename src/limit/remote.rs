@@ -9,8 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     Balance, FailureRule, Fit, Moment, Rule, Standing, State,
     concurrency::Slots,
-    credits::Prepaid,
-    fixed_window::{Fixed, Opening},
+    fixed_window::Opening,
     rule::Algorithm,
     sliding_window::Window,
     token_bucket::{Bucket, Debt},
@@ -101,26 +100,15 @@ impl Rule {
     /// This limit as one of `instances` applies it when it counts alone, rounded up.
     /// A rule is in one store, and so is always asked with the same number.
     pub(crate) fn share(&self, instances: u64) -> &Arc<Rule> {
-        let part = |count: u64| count.div_ceil(instances);
-        let algorithm = || match &self.algorithm {
-            Algorithm::Window(window) => {
-                Algorithm::Window(Window { limit: part(window.limit), ..*window })
-            }
-            Algorithm::Bucket(bucket) => Algorithm::Bucket(Bucket {
-                burst: part(bucket.burst),
-                parts_per_token: bucket.parts_per_token * instances,
-                ..*bucket
-            }),
-            Algorithm::Fixed(fixed) => {
-                Algorithm::Fixed(Fixed { limit: part(fixed.limit), ..*fixed })
-            }
-            Algorithm::Slots(Slots(limit)) => Algorithm::Slots(Slots(part(*limit))),
-            Algorithm::Cap(cap) => Algorithm::Cap(cap.clone()),
-            Algorithm::Credits(_) => Algorithm::Credits(Prepaid),
-        };
         self.share.get_or_init(|| {
-            let (name, terms, share) = (self.name.clone(), self.terms.clone(), Default::default());
-            Arc::new(Rule { name, terms, share, algorithm: algorithm(), ..*self })
+            let mut share = self.with_count(self.terms.count.unwrap_or(0).div_ceil(instances));
+            // Smaller parts give the exact rate, where a whole count would not.
+            if let Algorithm::Bucket(bucket) = &self.algorithm {
+                let (burst, parts_per_token) =
+                    (bucket.burst.div_ceil(instances), bucket.parts_per_token * instances);
+                share.algorithm = Algorithm::Bucket(Bucket { burst, parts_per_token, ..*bucket });
+            }
+            Arc::new(share)
         })
     }
 }

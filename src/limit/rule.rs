@@ -146,6 +146,27 @@ impl Rule {
         }
     }
 
+    /// The same limit, on the same usage, with another count. Credits have none to change.
+    pub(crate) fn with_count(&self, count: u64) -> Self {
+        let algorithm = match &self.algorithm {
+            Algorithm::Window(window) => Algorithm::Window(Window { limit: count, ..*window }),
+            Algorithm::Bucket(bucket) => Algorithm::Bucket(bucket.rescaled(&self.terms, count)),
+            Algorithm::Fixed(fixed) => Algorithm::Fixed(Fixed { limit: count, ..*fixed }),
+            Algorithm::Slots(_) => Algorithm::Slots(Slots(count)),
+            Algorithm::Cap(cap) => Algorithm::Cap(Cap { limit: count, ..cap.clone() }),
+            Algorithm::Credits(_) => Algorithm::Credits(Prepaid),
+        };
+        let terms = Terms { count: self.terms.count.map(|_| count), ..self.terms.clone() };
+        Self {
+            name: self.name.clone(),
+            terms,
+            algorithm,
+            #[cfg(feature = "redis")]
+            share: Default::default(),
+            ..*self
+        }
+    }
+
     /// The most units that can ever pass at once. Credits have no such bound.
     pub(crate) fn capacity(&self) -> Option<u64> {
         let state = Some(self.new_state()).filter(|_| self.class != Class::Credits)?;

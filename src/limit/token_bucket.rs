@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Fit, Moment, Options, Terms, checked_count,
+    Fit, MAX_COUNT, Moment, Options, Terms, checked_count,
     rule::{Algorithm, Arithmetic},
 };
 use crate::{
@@ -82,9 +82,6 @@ impl Bucket {
         let count = checked_count("TokenBucket count", count)?;
         let burst = checked_count("TokenBucket burst", burst)?;
         let micros = checked_period("TokenBucket period", period)?;
-        if count == 0 {
-            return Ok(Self { burst: 0, parts_per_token: micros, parts_per_micro: 1 });
-        }
         let (parts_per_token, parts_per_micro) = match period.as_nanos() as u64 {
             nanos if nanos.is_multiple_of(1_000) => (micros, count),
             nanos @ ..=MAX_PERIOD => (nanos, checked_count("TokenBucket count", count * 1_000)?),
@@ -93,12 +90,29 @@ impl Bucket {
                 return Err(BuildError::new("TokenBucket period", problem));
             }
         };
-        let bucket = Self { burst, parts_per_token, parts_per_micro };
+        let burst = if count == 0 { 0 } else { burst };
+        let bucket = Self { burst, parts_per_token, parts_per_micro: parts_per_micro.max(1) };
         if bucket.time_to_refill(bucket.parts(burst)) >= CENTURY {
             let problem = format!("{burst} tokens would take a century to refill");
             return Err(BuildError::new("TokenBucket burst", problem));
         }
         Ok(bucket)
+    }
+
+    /// This bucket, which has `terms`, at another `count` and with its burst in proportion.
+    pub(super) fn rescaled(&self, terms: &Terms, count: u64) -> Self {
+        let burst = match terms.count {
+            Some(usual @ 1..) => div_ceil(u128::from(self.burst) * u128::from(count), usual),
+            _ => count,
+        };
+        let is_in_nanos =
+            terms.period.is_some_and(|period| !period.subsec_nanos().is_multiple_of(1_000));
+        let parts_per_micro = if is_in_nanos { count * 1_000 } else { count };
+        Self {
+            burst: burst.min(MAX_COUNT),
+            parts_per_micro: parts_per_micro.clamp(1, MAX_COUNT),
+            ..*self
+        }
     }
 
     pub(super) fn time_to_earn(&self, tokens: u64) -> Micros {

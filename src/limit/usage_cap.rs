@@ -88,9 +88,9 @@ impl UsageCap {
 #[derive(Clone, Debug)]
 pub(super) struct Cap {
     pub(super) limit: u64,
-    time_zone: TimeZone,
+    pub(super) time_zone: TimeZone,
     /// `None` for a daily cap.
-    billing_day: Option<u8>,
+    pub(super) billing_day: Option<u8>,
 }
 
 /// A key's latest period. It lasts until the end that it began with, whatever changes meanwhile.

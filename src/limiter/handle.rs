@@ -108,7 +108,7 @@ impl Limiter {
     ) -> Result<Vec<Allowance>, StoreError> {
         let key = self.digest(key);
         let rules = self.with_rulebook(|book| {
-            Arc::clone(self.rules_in_view(book).unwrap_or(&book.plan(None).all))
+            book.overrides.rules(key, self.rules_in_view(book).unwrap_or(&book.plan(None).all))
         });
         let standings = self.namespace().standings(key, &rules, self.now(self.billing_day)).await?;
         let allowance = |(rule, standing)| Allowance::new(rule, standing);
@@ -164,7 +164,7 @@ impl Limiter {
     /// What stands for `key` in this limiter's log events.
     #[inline(always)]
     pub fn digest<'a>(&self, key: impl Into<KeyValue<'a>>) -> KeyDigest {
-        self.digest_of(&key.into())
+        self.shared.context.digest(&key.into())
     }
 
     /// The store that holds this limiter's state.
@@ -192,14 +192,9 @@ impl Limiter {
     }
 
     #[inline(always)]
-    fn digest_of(&self, key: &KeyValue<'_>) -> KeyDigest {
-        key.digest(self.store().digester(), self.shared.context.traits.ipv6_prefix)
-    }
-
-    #[inline(always)]
     fn charge(&self, key: KeyValue<'_>, cost: u64) -> Answer<Result<Permit, Refusal>> {
         let now = self.now(self.billing_day);
-        let digest = self.digest_of(&key);
+        let digest = self.shared.context.digest(&key);
         let subject = || Direct {
             digest,
             account: self.shared.context.traits.keys_are_loggable.then_some(Account::Key(&key)),
@@ -221,7 +216,7 @@ impl Limiter {
     ) -> Answer<Result<Permit, Refusal>> {
         let permit = |admission: Admission| Permit(admission.tab);
         self.with_rulebook(|book| {
-            let set = self.rule_set(book);
+            let set = &*book.for_key(order.key, self.rule_set(book));
             match set.charge(order, false) {
                 Answer::Now(ruling) => {
                     Answer::Now(set.conclude(order, ruling, subject).map(permit))

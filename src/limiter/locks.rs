@@ -8,6 +8,7 @@ use crate::{
     decision::{Answer, Footing},
     limit::{Access, Change, FailureRule},
     log_budget::LogBudget,
+    metrics::{self, Counter},
     store::Namespace,
     time::{CENTURY, Micros, Now, SECOND, Tick, micros, whole_seconds},
 };
@@ -37,6 +38,7 @@ struct Shared {
     ipv6_prefix: u8,
     is_shadow: bool,
     warnings: LogBudget,
+    earned: Counter,
 }
 
 /// A locked address.
@@ -56,8 +58,9 @@ impl Locks {
         ipv6_prefix: u8,
         is_shadow: bool,
     ) -> Self {
-        let warnings = LogBudget::new(10, SECOND);
-        Self(Arc::new(Shared { namespace, rule, ipv6_prefix, is_shadow, warnings }))
+        let (warnings, earned) =
+            (LogBudget::new(10, SECOND), metrics::locks(namespace.name.as_deref()));
+        Self(Arc::new(Shared { namespace, rule, ipv6_prefix, is_shadow, warnings, earned }))
     }
 
     /// Every lock in force, by address.
@@ -118,7 +121,7 @@ impl Locks {
         let locks = self.clone();
         let then = move |cooldown: Option<Micros>| {
             drop(slot);
-            cooldown.into_iter().for_each(|cooldown| locks.log_lock(address, cooldown));
+            cooldown.into_iter().for_each(|cooldown| locks.report_lock(address, cooldown));
         };
         self.0.namespace.count_failure(
             (self.digest(address), address),
@@ -128,7 +131,8 @@ impl Locks {
         );
     }
 
-    fn log_lock(&self, address: ClientAddr, cooldown: Micros) {
+    fn report_lock(&self, address: ClientAddr, cooldown: Micros) {
+        self.0.earned.increment(1);
         if self.0.warnings.take(self.now().tick) {
             let (layer, seconds) = (&self.0.namespace.name, whole_seconds(cooldown));
             let message =

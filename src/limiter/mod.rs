@@ -5,6 +5,7 @@ mod builder;
 mod handle;
 mod locks;
 mod meter;
+mod overrides;
 mod policy;
 mod rule_set;
 mod rulebook;
@@ -21,7 +22,7 @@ pub use self::{
     policy::{Plan, Policy},
 };
 pub(crate) use self::{
-    rule_set::{Admission, Order, RuleSet},
+    rule_set::{Admission, Order, RuleSet, SetRef},
     rulebook::Rulebook,
     tab::{OpenTab, Outcome},
 };
@@ -50,6 +51,11 @@ pub(crate) struct Traits {
 }
 
 impl Context {
+    #[inline(always)]
+    fn digest(&self, key: &KeyValue<'_>) -> KeyDigest {
+        key.digest(self.namespace.store.digester(), self.traits.ipv6_prefix)
+    }
+
     #[inline]
     fn now(&self, billing_day: Option<u8>) -> Moment {
         Moment::new(self.namespace.clock.now(), billing_day)

@@ -1,6 +1,8 @@
 //! Which limits apply to which requests, as the user writes it.
 
-use crate::Limit;
+use std::fmt;
+
+use crate::{KeyValue, Limit};
 
 /// The limits of one price plan, or of one kind of caller.
 ///
@@ -53,7 +55,8 @@ impl Plan {
 
 /// Plans by name, and a default for callers who have no plan or an unknown one.
 ///
-/// It is given to a builder, and can be [replaced](crate::Limiter::replace) while serving.
+/// It is given to a builder, and can be [replaced](crate::Limiter::replace) while serving. With the
+/// `serde` feature it can be read from a file.
 ///
 /// ```
 /// use std::time::Duration;
@@ -62,22 +65,52 @@ impl Plan {
 /// let hourly = |count| Plan::new().limit(SlidingWindow::new(count, Duration::from_secs(3_600)));
 /// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Policy {
     pub(super) default: Plan,
     pub(super) plans: Vec<(String, Plan)>,
+    pub(super) overrides: Vec<Override>,
+}
+
+#[derive(Clone)]
+pub(super) struct Override {
+    pub(super) account: KeyValue<'static>,
+    pub(super) limit: String,
+    pub(super) count: u64,
 }
 
 impl Policy {
     /// Starts with the default plan.
     pub fn new(default: Plan) -> Self {
-        Self { default, plans: Vec::new() }
+        Self { default, plans: Vec::new(), overrides: Vec::new() }
     }
 
     /// Adds a plan. It inherits nothing from the default.
     pub fn plan(mut self, name: impl Into<String>, plan: Plan) -> Self {
         self.plans.push((name.into(), plan));
         self
+    }
+
+    /// Gives one `account`, which is a value of the Layer's key, a `count` of its own under the limit
+    /// called `limit`, in every plan that has it. A bucket's burst changes in proportion.
+    pub fn override_count(
+        mut self,
+        account: impl Into<KeyValue<'static>>,
+        limit: impl Into<String>,
+        count: u64,
+    ) -> Self {
+        self.overrides.push(Override { account: account.into(), limit: limit.into(), count });
+        self
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policy")
+            .field("default", &self.default)
+            .field("plans", &self.plans)
+            .field("overrides", &self.overrides.len())
+            .finish()
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     KeyDigest, Refusal,
     decision::{Answer, Correction, Decision, Denial, Report, Ruling, Shortfall, Standings},
     limit::{Class, Moment, Rule},
+    metrics::Decisions,
     registry::{Registry, Ticket},
     reply::{Breach, Subject, Voice},
     store::{Charge, Namespace},
@@ -25,7 +26,27 @@ pub(crate) struct RuleSet {
     /// Whether a request's charge has to be kept track of until the request is over.
     needs_tab: bool,
     has_shadows: bool,
-    pub(crate) ticket: Ticket,
+    /// Whether it can be replaced and dropped while its requests are in flight.
+    may_go: bool,
+    pub(super) ticket: Ticket,
+    /// One for each of the rules.
+    decisions: Arc<[Decisions]>,
+}
+
+/// How a request finds its limits again, should an inner Layer refuse it.
+pub(crate) enum SetRef {
+    /// They last as long as their limiter.
+    Lasting(Ticket),
+    Held(Arc<RuleSet>),
+}
+
+impl SetRef {
+    pub(crate) fn get(&self) -> Option<Arc<RuleSet>> {
+        match self {
+            Self::Lasting(ticket) => RULE_SETS.get(*ticket),
+            Self::Held(set) => Some(Arc::clone(set)),
+        }
+    }
 }
 
 /// A charge as it is asked for.
@@ -46,8 +67,25 @@ pub(crate) struct Admission {
 }
 
 impl RuleSet {
-    /// A set that `may_go` while requests are in flight is kept alive by their tabs.
     pub(super) fn new(
+        context: Arc<Context>,
+        plan: Option<Arc<str>>,
+        rules: Vec<Arc<Rule>>,
+        may_go: bool,
+    ) -> Arc<Self> {
+        let layer = context.namespace.name.as_deref();
+        let decisions = rules.iter().map(|rule| Decisions::new(layer, &rule.name)).collect();
+        Self::counted_by(decisions, context, plan, rules, may_go)
+    }
+
+    /// This set with other counts.
+    pub(super) fn with_rules(&self, rules: Vec<Arc<Rule>>) -> Arc<Self> {
+        let (decisions, context) = (Arc::clone(&self.decisions), Arc::clone(&self.context));
+        Self::counted_by(decisions, context, self.plan.clone(), rules, true)
+    }
+
+    fn counted_by(
+        decisions: Arc<[Decisions]>,
         context: Arc<Context>,
         plan: Option<Arc<str>>,
         rules: Vec<Arc<Rule>>,
@@ -63,15 +101,24 @@ impl RuleSet {
             context,
             plan,
             metered: rules.iter().filter(|rule| rule.is_metered).cloned().collect(),
-            needs_tab: may_go || !rules.iter().all(is_simple),
+            needs_tab: !rules.iter().all(is_simple),
             has_shadows: rules.iter().any(|rule| rule.is_shadow),
             rules: rules.into(),
+            may_go,
             ticket,
+            decisions,
         })
     }
 
-    pub(crate) fn find(ticket: Ticket) -> Option<Arc<Self>> {
-        RULE_SETS.get(ticket)
+    #[inline]
+    pub(crate) fn reference(self: &Arc<Self>) -> SetRef {
+        if self.may_go { SetRef::Held(Arc::clone(self)) } else { self.lasting_reference() }
+    }
+
+    /// For a limiter's original limits.
+    #[inline(always)]
+    pub(crate) fn lasting_reference(&self) -> SetRef {
+        SetRef::Lasting(self.ticket)
     }
 
     /// Whether any of the limits can refuse.
@@ -92,7 +139,26 @@ impl RuleSet {
         cost: u64,
         report: Option<&mut Report>,
     ) -> Decision {
-        self.namespace().charge_locally(&Charge { key, rules: &self.rules, now, cost }, report)
+        let charge = Charge { key, rules: &self.rules, now, cost };
+        self.namespace().charge_locally(&charge, report).inspect(|_| self.count_admission(&[]))
+    }
+
+    #[inline(always)]
+    fn count_admission(&self, spared: &[Shortfall]) {
+        for (limit, decisions) in self.decisions.iter().enumerate() {
+            if spared.iter().all(|shortfall| shortfall.limit != limit) {
+                decisions.admitted.increment(1);
+            }
+        }
+    }
+
+    /// `rule` is one of this set's.
+    fn decisions_of(&self, rule: &Arc<Rule>) -> impl Iterator<Item = &Decisions> {
+        self.rules
+            .iter()
+            .zip(&*self.decisions)
+            .filter(|(own, _)| Arc::ptr_eq(own, rule))
+            .map(|(_, it)| it)
     }
 
     /// Charges any set. The ruling must go to [`conclude`](Self::conclude) as soon as it comes.
@@ -115,6 +181,7 @@ impl RuleSet {
     ) -> Result<Admission, Refusal> {
         let now = Moment { unix, ..now };
         let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
+        self.count_admission(&report.spared);
         let tab = self.needs_tab.then(|| {
             self.note_spared(&self.rules, &report, now, subject);
             OpenTab::new(Arc::clone(self), key, Moment { tick: stamp, ..now }, cost, &report)
@@ -131,6 +198,7 @@ impl RuleSet {
         subject: &impl Subject,
     ) {
         for &Shortfall { limit, obstacle } in &report.spared {
+            self.decisions_of(&rules[limit]).for_each(|decisions| decisions.shadow.increment(1));
             self.voice().note_shadow_breach(
                 &rules[limit],
                 obstacle,
@@ -149,6 +217,7 @@ impl RuleSet {
         now: Moment,
         subject: &impl Subject,
     ) -> Refusal {
+        self.decisions_of(&rules[denial.shortfall.limit]).for_each(|it| it.refused.increment(1));
         let breach = Breach { rules: Arc::clone(rules), denial, unix: now.unix };
         self.voice().refuse_breach(breach, self.plan.as_deref(), subject, now.tick)
     }

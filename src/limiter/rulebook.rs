@@ -1,15 +1,16 @@
 //! A [`Policy`] after checking, laid out to find a request's limits quickly.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashSet},
     sync::Arc,
 };
 
 use hashbrown::HashMap;
 
-use super::{Context, Plan, Policy, RuleSet};
+use super::{Context, Plan, Policy, RuleSet, overrides::Overrides};
 use crate::{
-    BuildError, Limit,
+    BuildError, KeyDigest, Limit,
     key::{Endpoint, Route, RouteTable},
     limit::{Class, Rule},
 };
@@ -18,6 +19,7 @@ use crate::{
 pub(crate) struct Rulebook {
     default: PlanRules,
     plans: HashMap<String, PlanRules>,
+    pub(super) overrides: Overrides,
     /// Every limit of every plan, once for each state.
     pub(super) all: Arc<[Arc<Rule>]>,
 }
@@ -45,7 +47,10 @@ impl Rulebook {
             ));
         }
         let compile = |name, plan| Compiler { context, plan: name, is_replacement }.plan(plan);
-        let default = compile(None, policy.default)?;
+        let default = compile(None, policy.default).map_err(|error| match policy.plans.len() {
+            0 => error,
+            _ => error.within(format_args!("the default plan")),
+        })?;
         let mut all = default.all.to_vec();
         let mut plans = HashMap::with_capacity(policy.plans.len());
         for (name, plan) in policy.plans {
@@ -57,7 +62,23 @@ impl Rulebook {
             }
             plans.insert(name, rules);
         }
-        Ok(Self { default, plans, all: distinct(all) })
+        let all = distinct(all);
+        Ok(Self {
+            default,
+            plans,
+            overrides: Overrides::new(policy.overrides, &all, context)?,
+            all,
+        })
+    }
+
+    /// `set`, with any counts that `key` has of its own.
+    #[inline]
+    pub(crate) fn for_key<'a>(
+        &self,
+        key: KeyDigest,
+        set: &'a Arc<RuleSet>,
+    ) -> Cow<'a, Arc<RuleSet>> {
+        self.overrides.set(key, set)
     }
 
     #[inline]
@@ -67,7 +88,9 @@ impl Rulebook {
 
     /// The limits of every request, if all have the same.
     pub(super) fn only_rules(&self) -> Option<&Arc<RuleSet>> {
-        (self.plans.is_empty() && self.default.routes.is_none()).then_some(&self.default.base)
+        let is_uniform =
+            self.plans.is_empty() && self.default.routes.is_none() && self.overrides.is_empty();
+        is_uniform.then_some(&self.default.base)
     }
 }
 

@@ -21,6 +21,7 @@ use crate::{
     decision::{Answer, Footing, Wait},
     key::{Exemptions, NO_PEER_FIX, Resolver},
     limit::Access,
+    metrics::Decisions,
     reply::{Subject, Voice},
     time::{Now, Tick},
 };
@@ -36,6 +37,7 @@ pub(super) struct Lockout {
     pub(super) gate: Arc<Gate>,
     pub(super) proofs: Proofs,
     pub(super) voice: Arc<Voice>,
+    pub(super) decisions: Decisions,
     pub(super) warned: AtomicBool,
 }
 
@@ -125,6 +127,7 @@ impl Lockout {
         let mut attempt = Attempt::new(Arc::clone(self), client, claim, now.tick);
         if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
         {
+            self.decisions.admitted.increment(1);
             return Admission::Watched(attempt);
         }
         match self.gate.enter(address, guess.known()) {
@@ -146,7 +149,10 @@ impl Lockout {
         now: Tick,
     ) -> Admission {
         if let Access::Locked { wait } = access {
+            self.decisions.shadow.increment(1);
             self.voice.note_shadow_lock(wait, &Caller { request, address: Some(address) }, now);
+        } else {
+            self.decisions.admitted.increment(1);
         }
         Admission::Watched(Attempt::new(Arc::clone(self), address, None, now))
     }
@@ -157,6 +163,7 @@ impl Lockout {
         address: ClientAddr,
         request: RequestHead<'_>,
     ) -> Refusal {
+        self.decisions.refused.increment(1);
         let caller = Caller { request, address: Some(address) };
         self.voice.refuse(barred.cause, Some(barred.wait), &caller, self.locks.now().tick)
     }

@@ -55,7 +55,9 @@ impl Attempt {
         Self { lockout, address, claim, admitted, held: None }
     }
 
+    /// For a request that has come through the gate.
     pub(super) fn hold(&mut self, pass: Pass) {
+        self.lockout.decisions.admitted.increment(1);
         let held = Held {
             lockout: Arc::clone(&self.lockout),
             claim: self.claim,

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
-    key::Exemptions, limit::FailureRule, reply::Voice, store::Placement,
+    key::Exemptions, limit::FailureRule, metrics::Decisions, reply::Voice, store::Placement,
 };
 
 /// Builds a [`LockoutLayer`].
@@ -133,6 +133,7 @@ impl LockoutBuilder {
         let rule =
             FailureRule::new(namespace.scope("lockout"), self.failures, self.cooldown, self.cap)?;
         let voice = Voice::new(namespace.name.clone(), Headers::none(), self.replies)?;
+        let decisions = Decisions::new(namespace.name.as_deref(), "lockout");
         let locks = Locks::new(namespace, rule, resolver.ipv6_prefix, self.is_shadow);
         let lockout = Lockout {
             resolver,
@@ -143,6 +144,7 @@ impl LockoutBuilder {
             proofs: Proofs::new(),
             locks,
             voice,
+            decisions,
             warned: false.into(),
         };
         Ok(LockoutLayer { lockout: Arc::new(lockout) })

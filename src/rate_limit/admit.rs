@@ -75,9 +75,13 @@ impl RateLimit {
             Some(headers) => charge_with_headers(set, key, now.into(), headers),
         };
         match charged {
-            Ok((stamp, errand)) => {
-                Ok(Some(Receipt { rule_set: set.ticket, key, stamp, refundable: 1, errand }))
-            }
+            Ok((stamp, errand)) => Ok(Some(Receipt {
+                rule_set: set.lasting_reference(),
+                key,
+                stamp,
+                refundable: 1,
+                errand,
+            })),
             Err(denial) => {
                 let caller = self.caller(RequestHead::of(request), Some(key));
                 Err(set.refuse(&set.rules, denial, now, &caller).into())
@@ -98,6 +102,7 @@ impl RateLimit {
             if set.rules.is_empty() {
                 return Ok(None);
             }
+            let set = &*book.for_key(key, set);
             let cost = self.options.cost.as_ref().map_or(1, |cost| cost(head));
             let billing_day = self.options.billing_day.as_ref().and_then(|day| day(head));
             let order = Order { key, now: Moment { billing_day, ..now }, cost };
@@ -134,7 +139,7 @@ impl RateLimit {
         let stamp = admission.stamp;
         let errand = self.errand(set, admission, request.extensions_mut());
         let refundable = if self.options.keeps_charge { 0 } else { cost };
-        Ok(Receipt { rule_set: set.ticket, key, stamp, refundable, errand })
+        Ok(Receipt { rule_set: set.reference(), key, stamp, refundable, errand })
     }
 
     /// Gives the handler what it has asked for, and says what to do with its response.

@@ -6,15 +6,14 @@ use http_body::Body;
 use crate::{
     KeyDigest, Refusal, ResponseBody,
     decision::Standings,
-    limiter::{OpenTab, Outcome, RuleSet},
-    registry::Ticket,
+    limiter::{OpenTab, Outcome, SetRef},
     reply::{BodyGuard, GrpcCode, Prepared, Snapshot, is_grpc},
     time::{Micros, Tick},
 };
 
 /// What an admitted request was charged.
 pub(super) struct Receipt {
-    pub(super) rule_set: Ticket,
+    pub(super) rule_set: SetRef,
     pub(super) key: KeyDigest,
     pub(super) stamp: Tick,
     /// The units to give back if an inner Layer refuses.
@@ -75,7 +74,7 @@ impl Receipt {
 
     #[cold]
     fn on_inner_refusal(&self, by_layer: bool, headers: &mut HeaderMap) {
-        let Some(set) = RuleSet::find(self.rule_set) else {
+        let Some(set) = self.rule_set.get() else {
             return;
         };
         if by_layer {

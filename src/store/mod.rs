@@ -136,7 +136,7 @@ fn started(redis: &Result<redis::Redis, BuildError>) -> Result<&redis::Redis, St
 
 impl From<MemoryStore> for Store {
     fn from(bounds: MemoryStore) -> Self {
-        Self::new(Arc::new(Memory::new(bounds)), Digester::random(), Backing::None)
+        Self::new(Arc::new(Memory::new(bounds, "memory")), Digester::random(), Backing::None)
     }
 }
 

@@ -242,3 +242,12 @@ fn numbers_of_every_length_are_plain_decimals() {
         );
     }
 }
+
+#[test]
+fn ietf_quota_of_a_bucket_is_never_less_than_what_remains() {
+    let bucket = TokenBucket::new(2, Duration::from_millis(500)).burst(10).name("b");
+    let reply =
+        limited(limits(&ManualClock::new(), bucket).headers(Headers::ietf())).ask(keyed("a"));
+    assert_eq!(members(&reply, "ratelimit-policy"), ["b q=10 w=3"]);
+    assert_eq!(members(&reply, "ratelimit"), ["b a=9 w=1 r=9 t=1"]);
+}

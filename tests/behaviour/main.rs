@@ -17,7 +17,10 @@ mod lockout;
 mod memory_store;
 mod metering;
 mod model;
+mod overrides;
 mod plans;
+#[cfg(feature = "serde")]
+mod policy_file;
 mod readiness;
 #[cfg(all(feature = "redis", feature = "axum", unix))]
 mod redis;

@@ -3,7 +3,7 @@
 //! Draft 12 renamed `r` and `t` to `a` and `w`. Readers ignore parameters that they do not know,
 //! so both pairs are sent.
 
-use std::{borrow::Cow, fmt::Write, sync::Arc};
+use std::{borrow::Cow, fmt::Write, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -83,11 +83,9 @@ pub(super) fn write_policies<'a>(
         start_member(&mut list, &name);
         _ = match rule.terms.period {
             Some(period) => {
-                // The field takes only whole seconds, so the rate is restated over the next one up.
-                let seconds = whole_seconds(micros(period));
-                let quota =
-                    u128::from(count) * u128::from(seconds) * 1_000_000_000 / period.as_nanos();
-                write!(list, ";q={};w={seconds}", quota.min(MAX_COUNT.into()) as u64)
+                let (quota, seconds) =
+                    quota_and_window(count, period, rule.capacity().unwrap_or(0));
+                write!(list, ";q={quota};w={seconds}")
             }
             None if rule.class == Class::Concurrency => {
                 write!(list, r#";q={count};qu="concurrent-requests""#)
@@ -100,6 +98,17 @@ pub(super) fn write_policies<'a>(
         headers.insert(POLICY, join(&inner, &list));
     }
     listed
+}
+
+/// The field takes only whole seconds, so the rate is restated over the next one up. A larger `burst`
+/// is stated with the time that it takes to earn, or readers would see more remaining than the quota.
+fn quota_and_window(count: u64, period: Duration, burst: u64) -> (u64, u64) {
+    const NANOS: u128 = 1_000_000_000;
+    let (count, seconds) = (u128::from(count), whole_seconds(micros(period)));
+    match count * u128::from(seconds) * NANOS / period.as_nanos() {
+        quota if quota >= burst.into() => (quota.min(MAX_COUNT.into()) as u64, seconds),
+        _ => (burst, (u128::from(burst) * period.as_nanos()).div_ceil(count * NANOS) as u64),
+    }
 }
 
 /// A field may not have a name twice, and two Layers can have limits with the same one.

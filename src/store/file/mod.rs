@@ -63,7 +63,7 @@ impl FileStore {
             unstarted: Mutex::new(Some((self.file, self.contents))),
             writer: Default::default(),
         };
-        (Arc::new(Memory::new(self.bounds)), digester, file)
+        (Arc::new(Memory::new(self.bounds, "file")), digester, file)
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::database::{Changes, UsageFile};
-use crate::{StoreError, clock::Clock, store::memory::Memory};
+use crate::{StoreError, clock::Clock, metrics::Health, store::memory::Memory};
 
 /// Leaves most of the promised second for the write itself.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -33,12 +33,20 @@ struct Work {
     /// Kept until a write succeeds.
     changes: Changes,
     is_failing: bool,
+    health: Health,
 }
 
 impl Writer {
     pub(super) fn spawn(file: UsageFile, memory: Arc<Memory>, clock: Clock) -> io::Result<Self> {
         let (requests, inbox) = mpsc::channel();
-        let work = Work { file, memory, clock, changes: Changes::new(), is_failing: false };
+        let work = Work {
+            file,
+            memory,
+            clock,
+            changes: Changes::new(),
+            is_failing: false,
+            health: Health::new("file"),
+        };
         let thread =
             thread::Builder::new().name("tower-quota-file".into()).spawn(|| work.run(inbox))?;
         Ok(Self { requests: Some(requests), thread: Some(thread) })
@@ -91,7 +99,11 @@ impl Work {
         if self.changes.is_empty() {
             return Ok(());
         }
+        let start = Instant::now();
         let outcome = self.file.write(&self.changes);
+        self.health.latency.record(start.elapsed());
+        self.health.errors.increment(u64::from(outcome.is_err()));
+        self.health.set_down(outcome.is_err().into());
         match (&outcome, self.is_failing) {
             (Err(error), false) => {
                 tracing::error!(target: "tower_quota", "{error}; caps and credits refuse until it can be written");

@@ -6,6 +6,7 @@ use super::{entry::Content, table::BYTES_PER_KEY};
 use crate::{
     BuildError,
     log_budget::LogBudget,
+    metrics::Occupancy,
     time::{MINUTE, Tick},
 };
 
@@ -73,6 +74,7 @@ pub(super) struct Budget {
     evictions: AtomicU64,
     warnings: LogBudget,
     errors: LogBudget,
+    metrics: Occupancy,
 }
 
 /// What some entries take of the budget.
@@ -94,7 +96,7 @@ impl Size {
 }
 
 impl Budget {
-    pub(super) fn new(bounds: MemoryStore) -> Self {
+    pub(super) fn new(bounds: MemoryStore, kind: &str) -> Self {
         Self {
             bounds,
             keys: AtomicUsize::new(0),
@@ -103,6 +105,7 @@ impl Budget {
             evictions: AtomicU64::new(0),
             warnings: LogBudget::new(1, MINUTE),
             errors: LogBudget::new(1, MINUTE),
+            metrics: Occupancy::new(kind),
         }
     }
 
@@ -131,12 +134,14 @@ impl Budget {
     }
 
     pub(super) fn add(&self, size: Size) {
+        self.metrics.keys.increment(size.keys as f64);
         self.keys.fetch_add(size.keys, Relaxed);
         self.pinned.fetch_add(size.pinned, Relaxed);
         self.bytes.fetch_add(size.bytes, Relaxed);
     }
 
     pub(super) fn remove(&self, size: Size) {
+        self.metrics.keys.decrement(size.keys as f64);
         self.keys.fetch_sub(size.keys, Relaxed);
         self.pinned.fetch_sub(size.pinned, Relaxed);
         self.bytes.fetch_sub(size.bytes, Relaxed);
@@ -152,6 +157,7 @@ impl Budget {
     }
 
     pub(super) fn report_evictions(&self, count: usize, now: Tick) {
+        self.metrics.evictions.increment(count as u64);
         self.evictions.fetch_add(count as u64, Relaxed);
         if self.warnings.take(now) {
             let StoreStats { keys, bytes, evictions } = self.stats();
@@ -181,5 +187,11 @@ impl Budget {
             bytes: self.bytes.load(Relaxed),
             evictions: self.evictions.load(Relaxed),
         }
+    }
+}
+
+impl Drop for Budget {
+    fn drop(&mut self) {
+        self.metrics.keys.decrement(self.stats().keys as f64);
     }
 }

@@ -60,8 +60,9 @@ pub(super) struct Memory {
 struct Shard(SpinMutex<Table, Yield>);
 
 impl Memory {
-    pub(super) fn new(settings: MemoryStore) -> Self {
-        let budget = Budget::new(settings);
+    /// `kind` is that of the store which it is in, for metrics.
+    pub(super) fn new(settings: MemoryStore, kind: &str) -> Self {
+        let budget = Budget::new(settings, kind);
         let shards = (budget.most_keys() / KEYS_PER_SHARD).min(MAX_SHARDS).next_power_of_two();
         Self {
             shards: (0..shards).map(|_| Shard::default()).collect(),

@@ -15,6 +15,7 @@ use crate::{
 impl Section {
     #[cold]
     pub(super) fn decide_alone(self: &Arc<Self>, key: Key, charge: &Charge<'_>) -> Ruling {
+        self.fallbacks.increment(1);
         let mut report = Report::default();
         let decision = match self.shared.settings.outage {
             Outage::CountLocally => self.count_locally(key.id, charge, &mut report),

@@ -8,7 +8,11 @@ use super::{
     link::CONNECT_TIMEOUT,
     wire::FORMAT,
 };
-use crate::{KeyDigest, clock::Clock};
+use crate::{
+    KeyDigest,
+    clock::Clock,
+    metrics::{self, Counter},
+};
 
 pub(in crate::store) struct Section {
     pub(super) shared: Arc<Shared>,
@@ -16,6 +20,7 @@ pub(in crate::store) struct Section {
     /// What its keys' names start with.
     stem: String,
     scope: KeyDigest,
+    pub(super) fallbacks: Counter,
 }
 
 /// One key of one Layer.
@@ -31,7 +36,7 @@ impl Section {
     pub(super) fn new(shared: Arc<Shared>, layer: &str, clock: Clock) -> Self {
         let stem = format!("{}:{FORMAT}:{layer}:", shared.settings.prefix);
         let scope = shared.scrambler.fields().add(b'L', layer.as_bytes()).finish();
-        Self { shared, clock, stem, scope }
+        Self { shared, clock, stem, scope, fallbacks: metrics::fallbacks(layer) }
     }
 
     #[inline]

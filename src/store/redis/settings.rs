@@ -166,7 +166,7 @@ impl RedisStore {
     }
 
     pub(in crate::store) fn into_parts(self) -> (Arc<Memory>, Digester, Result<Redis, BuildError>) {
-        let local = Arc::new(Memory::new(self.bounds));
+        let local = Arc::new(Memory::new(self.bounds, "redis"));
         let redis = self.checked().and_then(|settings| Redis::start(settings, Arc::clone(&local)));
         // Instances must agree on digests before they can reach Redis, so the salt is no secret.
         (local, Digester::Stable { salt: *b"tq-redis" }, redis)

@@ -42,6 +42,7 @@ fn every_way_to_state_a_wait_is_read_by_the_servers_clock() {
     assert_waits(7, &["X-RateLimit-Reset: 1767225607", date]);
     assert_waits(7, &["x-rate-limit-reset: 1767225607", "x-rate-limit-remaining: 0", date]);
     assert_waits(7, &["x-ratelimit-reset: 7"]);
+    assert_waits(7, &["x-ratelimit-reset: 1767225607000", date]);
     assert_waits(7, &["ratelimit-reset: 7", "ratelimit-remaining: 0"]);
     assert_waits(7, &["ratelimit: limit=100, remaining=0, reset=7"]);
     assert_waits(7, &[r#"ratelimit: "day";r=5;t=50000, "a, b";r=0;t=7"#]);
@@ -102,7 +103,7 @@ fn nonsense_means_plain_backoff_and_a_huge_wait_means_the_response() {
         "retry-after: 18446744073709551615",
         "retry-after: 999999999999999999999999999999",
         "retry-after: Fri, 31 Dec 9999 23:59:59 GMT",
-        "x-ratelimit-reset: 1767225607000",
+        "x-ratelimit-reset: 17672256070000",
         "x-ratelimit-reset: 999999999999999999999999999999",
         "ratelimit: a;r=0;t=999999999999999",
     ] {

@@ -10,7 +10,7 @@ use tower_quota::{
 use super::*;
 use crate::{model::seeded, support::REDIS_URL_VARIABLE};
 
-const SUITE: [&str; 15] = [
+const SUITE: [&str; 16] = [
     "concurrency::",
     "credits::",
     "fixed_window::",
@@ -21,6 +21,7 @@ const SUITE: [&str; 15] = [
     "lockout::",
     "metering::",
     "model::",
+    "overrides::",
     "plans::",
     "refusals::",
     "shadow::",

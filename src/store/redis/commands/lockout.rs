@@ -63,20 +63,27 @@ impl Section {
         now: Now,
     ) -> Answer<Footing> {
         let (key, rule) = (self.key(digest), *rule);
-        let alone = match self.shared.settings.outage {
-            Outage::CountLocally => Footing::Record,
-            Outage::AllowAll => Footing::Trust,
-            Outage::RefuseAll => Footing::None,
-        };
         if self.shared.link.is_down() {
-            return Answer::Now(alone);
+            return Answer::Now(self.footing_alone());
         }
         if self.has_fresh_view(key, now.tick) {
             return Answer::Now(Footing::Record);
         }
         let seen =
             self.ask(key, |respond| Visit { rule, address, now, errand: Errand::Look(respond) });
-        Answer::Later(Box::pin(async move { seen.await.map_or(alone, |_| Footing::Record) }))
+        let section = Arc::clone(self);
+        Answer::Later(Box::pin(async move {
+            seen.await.map_or_else(|_| section.footing_alone(), |_| Footing::Record)
+        }))
+    }
+
+    fn footing_alone(&self) -> Footing {
+        self.fallbacks.increment(1);
+        match self.shared.settings.outage {
+            Outage::CountLocally => Footing::Record,
+            Outage::AllowAll => Footing::Trust,
+            Outage::RefuseAll => Footing::None,
+        }
     }
 
     /// The stricter of what Redis last said and what has been counted here.

@@ -34,6 +34,7 @@ const WRITES_REFUSED: [&str; 3] = ["OOM ", "NOREPLICAS ", "MISCONF "];
 struct Flight {
     node: usize,
     epoch: u64,
+    launched_at: Instant,
     keys: Vec<KeyDigest>,
     /// Which reply is each call's, and which of the keys.
     calls: Vec<(usize, Range<usize>)>,
@@ -62,8 +63,13 @@ impl Driver {
             unreachable!("keys wait only for a server that is up");
         };
         let caller = Caller::new(self.instance, &self.settings, connection.skew);
-        let mut flight =
-            Flight { node: place, epoch: node.epoch, keys: Vec::new(), calls: Vec::new() };
+        let mut flight = Flight {
+            node: place,
+            epoch: node.epoch,
+            launched_at: now,
+            keys: Vec::new(),
+            calls: Vec::new(),
+        };
         let mut pipeline = Pipeline::new();
         if node.lacks_script {
             pipeline.cmd("SCRIPT").arg("LOAD").arg(SCRIPT);
@@ -116,6 +122,7 @@ impl Driver {
 
     pub(super) fn land(&mut self, Landing { flight, replies }: Landing, now: Instant) {
         self.nodes.all[flight.node].flights -= 1;
+        self.nodes.health.latency.record(now - flight.launched_at);
         for (place, keys) in &flight.calls {
             let keys = &flight.keys[keys.clone()];
             let outcome = match replies.as_ref().map(|replies| &replies[*place]) {
@@ -228,6 +235,7 @@ impl Driver {
     /// Fails a key's callers, and leaves the rest of its work until something else is asked of it
     /// or the next round of retries.
     fn rest(&mut self, key: KeyDigest, error: &StoreError) {
+        self.nodes.health.errors.increment(1);
         if self.log.has_room() {
             tracing::error!(target: "tower_quota", "{error}");
         }

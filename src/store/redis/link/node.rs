@@ -20,6 +20,7 @@ use crate::{
     KeyDigest, StoreError,
     clock::Clock,
     log_budget::LogBudget,
+    metrics::Health,
     store::redis::{Settings, section::Key},
     time::SECOND,
 };
@@ -36,6 +37,7 @@ pub(super) struct Nodes {
     owners: Vec<usize>,
     has_trouble: Arc<AtomicBool>,
     log: Log,
+    pub(super) health: Health,
 }
 
 pub(super) struct Node {
@@ -89,7 +91,15 @@ impl Nodes {
         let owners = vec![NOWHERE; if settings.servers.is_cluster() { SLOTS.into() } else { 1 }];
         let mut nowhere = Node::new(ConnectionAddr::Tcp(String::new(), 0));
         nowhere.state = State::Opening { since: Instant::now() };
-        Self { settings, inbox, all: vec![nowhere], owners, has_trouble, log: Log::new() }
+        Self {
+            settings,
+            inbox,
+            all: vec![nowhere],
+            owners,
+            has_trouble,
+            log: Log::new(),
+            health: Health::new("redis"),
+        }
     }
 
     pub(super) fn owner(&self, key: Key) -> usize {
@@ -175,8 +185,11 @@ impl Nodes {
                  and locks; set it to `noeviction`",
             );
         }
+        self.health.errors.increment(u64::from(matches!(state, State::Down(_))));
         (*old, *epoch) = (state, *epoch + 1);
-        self.has_trouble.store(self.first_error().is_some(), Relaxed);
+        let down = self.all.iter().filter(|node| matches!(node.state, State::Down(_))).count();
+        self.health.set_down(down as u32);
+        self.has_trouble.store(down > 0, Relaxed);
     }
 
     /// Whether no server is worth waiting for.
