@@ -4,7 +4,8 @@
 //! `ADMIN_TOKEN=secret cargo run --example operate --features metrics,serde [address]`, then
 //! `curl -i -H 'x-api-key: demo-alice' http://127.0.0.1:3000/v1/balance`
 //!
-//! The policy is in `POLICY_FILE`, or `examples/policy.toml`. Prometheus text is at `/metrics`.
+//! The policy is in `POLICY_FILE`, or `examples/policy.toml`. `LOG_LEVEL=debug` logs every refusal.
+//! Prometheus text is at `/metrics`.
 //! These take `Authorization: Bearer <token>`:
 //!
 //! - `GET /admin/usage/<account>[?plan=pro]`, and `DELETE` to reset it
@@ -117,6 +118,7 @@ async fn reset(
     State(limiter): State<Limiter>,
     Path(account): Path<String>,
 ) -> Result<StatusCode, StoreError> {
+    tracing::info!(account, "support resets usage");
     limiter.reset(account).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -126,6 +128,7 @@ async fn list_locks(State(locks): State<Locks>) -> Result<Json<Value>, StoreErro
 }
 
 async fn lift_lock(State(locks): State<Locks>, Path(address): Path<String>) -> Response {
+    tracing::info!(address, "support lifts a lock");
     match address.parse::<tower_quota::ClientAddr>() {
         Ok(address) => locks.lift(address).await.map(|()| StatusCode::NO_CONTENT).into_response(),
         Err(error) => (StatusCode::BAD_REQUEST, error.to_string()).into_response(),
@@ -154,11 +157,10 @@ impl Watch {
         if text != self.seen {
             (self.seen, self.is_handled) = (text, false);
         } else if !std::mem::replace(&mut self.is_handled, true) {
-            let path = self.path.display();
-            match self
-                .policy()
-                .and_then(|policy| limiter.replace(policy).map_err(|error| error.to_string()))
-            {
+            let replace = |policy| limiter.replace(policy).map_err(|error| error.to_string());
+            let (path, outcome) = (self.path.display(), self.policy().and_then(replace));
+            metrics::gauge!("policy_file_rejected").set(u8::from(outcome.is_err()));
+            match outcome {
                 Ok(()) => tracing::info!("{path} is now in force"),
                 Err(error) => {
                     tracing::error!("{path} is not used, and the running policy stays: {error}")
@@ -178,7 +180,11 @@ fn read(path: &PathBuf) -> Result<String, String> {
 
 #[tokio::main]
 async fn main() -> std::process::ExitCode {
-    tracing_subscriber::fmt::init();
+    let level = env::var("LOG_LEVEL").ok().and_then(|level| level.parse().ok());
+    tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_max_level(level.unwrap_or(tracing::Level::INFO))
+        .init();
     let outcome = serve().await.inspect_err(|error| eprintln!("{error}"));
     u8::from(outcome.is_err()).into()
 }

@@ -240,3 +240,17 @@ fn shadow_lockout_reports_what_it_would_refuse() {
     assert_eq!(messages_at("WARN", &events), ["address would be locked out"]);
     assert_eq!(messages_at("INFO", &events), ["request would be refused"]);
 }
+
+#[test]
+fn plan_that_the_policy_lacks_is_named_once_for_each_load() {
+    let policy = || Policy::new(Plan::unlimited()).plan("Pro", Plan::unlimited());
+    let layer = RateLimitLayer::builder(Key::global()).policy(policy()).plan_by(|_| Some("pro"));
+    let layer = layer.build().unwrap();
+    let events = events(|| {
+        for _ in 0..2 {
+            assert_eq!(layer.layer(Api::default()).admits(5, request()), 5);
+            layer.limiter().replace(policy()).unwrap();
+        }
+    });
+    assert_eq!(events.iter().map(|event| &event["plan"]).collect::<Vec<_>>(), ["pro", "pro"]);
+}

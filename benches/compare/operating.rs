@@ -15,10 +15,11 @@ fn layer(policy: Policy) -> RateLimitLayer {
 }
 
 fn with_overrides(accounts: impl Iterator<Item = String>, callers: &Callers) -> Contender {
-    let add = |policy: Policy, account| {
-        policy.override_count(account, "bucket-3600s", u64::from(PLENTY) + 1)
+    // A hundred different counts.
+    let add = |policy: Policy, (account, turn): (_, u64)| {
+        policy.override_count(account, "bucket-3600s", u64::from(PLENTY) + turn % 100)
     };
-    let policy = accounts.fold(Policy::new(Plan::new().limit(our_bucket())), add);
+    let policy = accounts.zip(0..).fold(Policy::new(Plan::new().limit(our_bucket())), add);
     Contender::service(layer(policy).layer(Bare), callers, admitted(0))
 }
 

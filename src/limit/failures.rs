@@ -83,7 +83,12 @@ impl FailureRule {
         })
     }
 
+    /// For an address with no record.
     #[inline]
+    pub(crate) fn clean(&self) -> Access {
+        Access::Open { failures_left: self.window.limit }
+    }
+
     pub(crate) fn access(&self, record: &Failures, now: Tick) -> Access {
         match record.locks.locked_until.since(now) {
             0 => {

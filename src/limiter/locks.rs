@@ -94,18 +94,18 @@ impl Locks {
         &self.0.namespace.store
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn digest(&self, address: ClientAddr) -> KeyDigest {
         self.0.namespace.digest_of(address)
     }
 
     /// Brings what [`access`](Self::access) knows of an address up to date.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn look_up(&self, address: (KeyDigest, ClientAddr), now: Now) -> Answer<Footing> {
         self.0.namespace.look_up(address, &self.0.rule, now)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn access(&self, address: KeyDigest, now: Now) -> Access {
         self.0.namespace.access(address, &self.0.rule, now)
     }

@@ -15,12 +15,14 @@ use crate::{
     registry::Ticket,
 };
 
-pub(super) struct Overrides(hashbrown::HashMap<KeyDigest, Box<Account>>);
+pub(super) struct Overrides(hashbrown::HashMap<KeyDigest, Arc<Account>>);
 
-#[derive(Default)]
+/// By the limit's name.
+type Counts = SmallVec<[(Arc<str>, u64); 1]>;
+
+/// Accounts that have the same counts share one, which so stays in the processor's cache.
 struct Account {
-    /// By the limit's name.
-    counts: SmallVec<[(Arc<str>, u64); 1]>,
+    counts: Counts,
     /// By the set that each stands in for.
     sets: RwLock<Vec<(Ticket, Arc<RuleSet>)>>,
 }
@@ -35,10 +37,16 @@ impl Overrides {
         let counted = rules.iter().filter(|rule| rule.terms.count.is_some());
         let names: HashMap<&str, Arc<str>> =
             counted.map(|rule| (rule.name.as_str(), rule.name.as_str().into())).collect();
-        let mut accounts = hashbrown::HashMap::<_, Box<Account>>::with_capacity(overrides.len());
-        // The account may be a credential, so no error names it.
+        let mut accounts = hashbrown::HashMap::<_, Counts>::with_capacity(overrides.len());
         for Override { account, limit, count } in overrides {
-            let invalid = |problem| BuildError::new("override", problem);
+            // Otherwise the account may be a credential.
+            let invalid = |problem| match (
+                BuildError::new("override", problem),
+                context.traits.keys_are_loggable,
+            ) {
+                (error, true) => error.within(format_args!("account \"{}\"", account.reveal())),
+                (error, false) => error,
+            };
             let Some(name) = names.get(limit.as_str()) else {
                 let mut known: Vec<_> = names.into_keys().collect();
                 known.sort_unstable();
@@ -50,13 +58,18 @@ impl Overrides {
             if account.is_empty() {
                 return Err(invalid(format!("one of {limit:?} has an empty account")));
             }
-            let counts = &mut accounts.entry(context.digest(&account)).or_default().counts;
+            let counts = accounts.entry(context.digest(&account)).or_default();
             if counts.iter().any(|(known, _)| known == name) {
                 return Err(invalid(format!("an account has two for {limit:?}")));
             }
             counts.push((Arc::clone(name), checked_count("override", count)?));
         }
-        Ok(Self(accounts))
+        let mut distinct = HashMap::<Counts, Arc<Account>>::new();
+        let new =
+            |counts: &Counts| Arc::new(Account { counts: counts.clone(), sets: RwLock::default() });
+        let share =
+            |(key, counts)| (key, Arc::clone(distinct.entry(counts).or_insert_with_key(new)));
+        Ok(Self(accounts.into_iter().map(share).collect()))
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{Arc, Once},
 };
 
 use hashbrown::HashMap;
@@ -20,6 +20,7 @@ pub(crate) struct Rulebook {
     default: PlanRules,
     plans: HashMap<String, PlanRules>,
     pub(super) overrides: Overrides,
+    unknown_plan: Once,
     /// Every limit of every plan, once for each state.
     pub(super) all: Arc<[Arc<Rule>]>,
 }
@@ -67,6 +68,7 @@ impl Rulebook {
             default,
             plans,
             overrides: Overrides::new(policy.overrides, &all, context)?,
+            unknown_plan: Once::new(),
             all,
         })
     }
@@ -83,7 +85,18 @@ impl Rulebook {
 
     #[inline]
     pub(crate) fn plan(&self, name: Option<&str>) -> &PlanRules {
-        name.and_then(|name| self.plans.get(name)).unwrap_or(&self.default)
+        let named = |name| self.plans.get(name).or_else(|| self.note_unknown(name));
+        name.and_then(named).unwrap_or(&self.default)
+    }
+
+    /// It may be meant, or may be a slip that has put paying customers on the default plan.
+    #[inline]
+    fn note_unknown(&self, plan: &str) -> Option<&PlanRules> {
+        self.unknown_plan.call_once(|| {
+            let (layer, plan) = (&self.default.base.context.namespace.name, plan.get(..64).unwrap_or(plan));
+            tracing::warn!(target: "tower_quota", layer, plan, "the policy has no such plan, so the default applies");
+        });
+        None
     }
 
     /// The limits of every request, if all have the same.
@@ -163,8 +176,7 @@ impl Compiler<'_> {
         let mut names = HashSet::new();
         if let Some(twin) = rules.iter().find(|rule| !names.insert(rule.name.to_ascii_lowercase()))
         {
-            let problem =
-                format!("two limits are called {:?}; tell them apart with `.name(..)`", twin.name);
+            let problem = format!("two limits are called {:?}; give one another `name`", twin.name);
             return Err(BuildError::new("limit name", problem));
         }
         if rules.iter().filter(|rule| rule.class == Class::Credits).count() > 1 {

@@ -12,7 +12,7 @@ use http::response::Parts;
 
 use super::{
     attempt::Attempt,
-    gate::{Barred, Entry, Gate, Place},
+    gate::{Barred, Entry, Gate, Place, Turn},
     guess::{Guess, Guesses},
     proofs::Proofs,
 };
@@ -41,14 +41,16 @@ pub(super) struct Lockout {
     pub(super) warned: AtomicBool,
 }
 
-pub(super) enum Admission {
-    Exempt,
-    Watched(Attempt),
+/// Why a request does not go straight in. Boxed, since the others would pay to move it.
+pub(super) enum Halt {
     /// The store has yet to say how the address stands.
     Asked(Question),
     Queued(Attempt, Place),
     Refused(Refusal),
 }
+
+/// A request that is exempt is no attempt.
+pub(super) type Admission = Result<Option<Attempt>, Box<Halt>>;
 
 pub(super) struct Question {
     lockout: Arc<Lockout>,
@@ -66,31 +68,32 @@ impl Question {
 }
 
 impl Lockout {
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(self: &Arc<Self>, request: RequestHead<'_>) -> Admission {
         if self.exemptions.covers_request(request) {
-            return Admission::Exempt;
+            return Ok(None);
         }
+        let now = self.locks.now();
         let Some(client) = self.resolver.client(request) else {
             return self.refuse_miswired(NO_PEER_FIX, request);
         };
         if self.exemptions.covers_client(&client) {
-            return Admission::Exempt;
+            return Ok(None);
         }
         if client.is_trusted {
             self.warn_if_not_forwarded(client.address, request);
-            return Admission::Exempt;
+            return Ok(None);
         }
 
-        let now = self.locks.now();
         let address = (self.locks.digest(client.address), client.address);
         let footing = match self.locks.look_up(address, now) {
             Answer::Now(footing) => footing,
             // Shadow mode delays nobody. It goes by what is known so far.
             Answer::Later(_) if self.locks.is_shadow() => Footing::Record,
             Answer::Later(footing) => {
-                let lockout = Arc::clone(self);
-                return Admission::Asked(Question { lockout, client: client.address, footing });
+                let question =
+                    Question { lockout: Arc::clone(self), client: client.address, footing };
+                return Err(Box::new(Halt::Asked(question)));
             }
         };
         self.admit_client(footing, address, request, now)
@@ -107,40 +110,65 @@ impl Lockout {
         match footing {
             Footing::Record => {}
             Footing::None if !self.locks.is_shadow() => {
-                return Admission::Refused(self.refuse(Barred::UNAVAILABLE, client, request));
+                return self.halt(Barred::UNAVAILABLE, client, request);
             }
-            Footing::Trust | Footing::None => return Admission::Exempt,
+            Footing::Trust | Footing::None => return Ok(None),
         }
         let guess = match self.guesses.read(request) {
             Ok(guess) => guess,
             Err(fix) => return self.refuse_miswired(fix, request),
         };
-        let claim =
-            guess.known().map(|credential| self.guesses.claim(credential, address, request));
+        let claim = match guess {
+            Guess::Known(credential) => Some(self.guesses.claim(credential, address, request)),
+            Guess::Nothing | Guess::Unique => None,
+        };
         let access = self.locks.access(address, now);
         if self.locks.is_shadow() {
             return self.observe(access, client, request, now.tick);
         }
         if let Access::Locked { wait } = access {
-            return Admission::Refused(self.refuse(Barred::locked(wait), client, request));
+            return self.halt(Barred::locked(wait), client, request);
         }
-        let mut attempt = Attempt::new(Arc::clone(self), client, claim, now.tick);
-        if matches!(guess, Guess::Nothing) || claim.is_some_and(|claim| self.proofs.contains(claim))
-        {
+        let attempt = Attempt::new(self, client, claim, now.tick);
+        if claim.map_or(matches!(guess, Guess::Nothing), |claim| self.proofs.contains(claim)) {
             self.decisions.admitted.increment(1);
-            return Admission::Watched(attempt);
+            return Ok(Some(attempt));
         }
+        self.enter_gate(attempt, (address, client), guess, request)
+    }
+
+    #[inline(never)]
+    fn enter_gate(
+        &self,
+        mut attempt: Attempt,
+        (address, client): (KeyDigest, ClientAddr),
+        guess: Guess,
+        request: RequestHead<'_>,
+    ) -> Admission {
         match self.gate.enter(address, guess.known()) {
             Entry::Now(Ok(pass)) => {
                 attempt.hold(pass);
-                Admission::Watched(attempt)
+                Ok(Some(attempt))
             }
-            Entry::Now(Err(barred)) => Admission::Refused(self.refuse(barred, client, request)),
-            Entry::Queued(place) => Admission::Queued(attempt, place),
+            Entry::Now(Err(barred)) => self.halt(barred, client, request),
+            Entry::Queued(place) => Err(Box::new(Halt::Queued(attempt, place))),
         }
     }
 
+    /// Waits for a place in the gate, and then for any news of the address from other instances.
+    pub(super) fn wait_for(&self, place: Place, client: ClientAddr) -> Wait<Result<Turn, Barred>> {
+        let locks = self.locks.clone();
+        Box::pin(async move {
+            let turn = place.wait().await?;
+            match locks.look_up((locks.digest(client), client), locks.now()).get().await {
+                Footing::Record | Footing::Trust => Ok(turn),
+                Footing::None => Err(Barred::UNAVAILABLE),
+            }
+        })
+    }
+
     /// In shadow mode failures are counted and locks are reported, but nobody is refused or queued.
+    #[inline(never)]
     fn observe(
         self: &Arc<Self>,
         access: Access,
@@ -154,21 +182,25 @@ impl Lockout {
         } else {
             self.decisions.admitted.increment(1);
         }
-        Admission::Watched(Attempt::new(Arc::clone(self), address, None, now))
+        Ok(Some(Attempt::new(self, address, None, now)))
     }
 
-    pub(super) fn refuse(
+    #[cold]
+    pub(super) fn halt(
         &self,
         barred: Barred,
-        address: ClientAddr,
+        client: ClientAddr,
         request: RequestHead<'_>,
-    ) -> Refusal {
+    ) -> Admission {
         self.decisions.refused.increment(1);
-        let caller = Caller { request, address: Some(address) };
-        self.voice.refuse(barred.cause, Some(barred.wait), &caller, self.locks.now().tick)
+        let caller = Caller { request, address: Some(client) };
+        let refusal =
+            self.voice.refuse(barred.cause, Some(barred.wait), &caller, self.locks.now().tick);
+        Err(Box::new(Halt::Refused(refusal)))
     }
 
     /// A proxy that names no clients turns the lockout off. Its health checks have no credential.
+    #[inline(never)]
     fn warn_if_not_forwarded(&self, proxy: ClientAddr, request: RequestHead<'_>) {
         if !self.warned.load(Relaxed)
             && let Some(header) = self.resolver.missing_header(request)
@@ -187,15 +219,11 @@ impl Lockout {
     fn refuse_miswired(&self, fix: &str, request: RequestHead<'_>) -> Admission {
         self.voice.name_the_fix(fix);
         if self.locks.is_shadow() {
-            return Admission::Exempt;
+            return Ok(None);
         }
         let caller = Caller { request, address: None };
-        Admission::Refused(self.voice.refuse(
-            Cause::Misconfigured,
-            None,
-            &caller,
-            self.locks.now().tick,
-        ))
+        let refusal = self.voice.refuse(Cause::Misconfigured, None, &caller, self.locks.now().tick);
+        Err(Box::new(Halt::Refused(refusal)))
     }
 }
 

@@ -1,22 +1,21 @@
 //! The future of a [`LockoutService`](super::LockoutService).
 
 use std::{
-    fmt, mem,
+    fmt,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    admit::{Admission, Question},
+    admit::{Admission, Halt, Question},
     attempt::Attempt,
     gate::{Barred, Entry, Pass, Turn},
 };
-use crate::{Refusal, RequestHead, ResponseBody, decision::Wait, readiness};
+use crate::{RequestHead, ResponseBody, decision::Wait, readiness, reply::Rejection};
 
 pin_project! {
     /// The future of [`LockoutService`](super::LockoutService).
@@ -34,87 +33,112 @@ pin_project! {
             future: F,
             attempt: Option<Attempt>,
         },
-        Asking { asking: Option<Box<Asking<S, B>>> },
-        Queued { parked: Option<Box<Parked<S, B>>> },
-        Refused { response: Box<Response<Bytes>> },
+        Waiting { parked: Option<Box<Parked<S, B>>> },
+        Refused { rejection: Rejection },
     }
 }
 
-enum Waiting {
-    ForGate(Wait<Result<Turn, Barred>>),
-    ForService(Option<Turn>),
-}
-
-/// A request that waits for the store, with the inner service that is ready for it.
-struct Asking<S, B> {
-    inner: S,
-    request: Request<B>,
-    question: Question,
-}
-
-/// A request that waits for the gate, and only then for the inner service.
 struct Parked<S, B> {
     inner: S,
     request: Request<B>,
-    attempt: Attempt,
-    wait: Waiting,
+    reason: Reason,
+}
+
+enum Reason {
+    /// The inner service is kept ready meanwhile.
+    Store(Question),
+    /// It waits for the gate, and only then for the inner service.
+    Queue(Queued),
+}
+
+struct Queued {
+    attempt: Option<Attempt>,
+    wait: QueueWait,
+}
+
+enum QueueWait {
+    ForGate(Wait<Result<Turn, Barred>>),
+    ForService(Option<Turn>),
 }
 
 impl<S: Service<Request<B>> + Clone, B> LockoutFuture<S, B> {
     /// `inner` must be ready.
     #[inline(always)]
-    pub(super) fn new(inner: &mut S, request: Request<B>, admission: Admission) -> Self {
+    pub(super) fn new(inner: &mut S, mut request: Request<B>, admission: Admission) -> Self {
         match admission {
-            Admission::Exempt => Self::forwarded(inner, request, None),
-            Admission::Watched(attempt) => Self::forwarded(inner, request, Some(attempt)),
-            Admission::Asked(question) => {
-                let asking = Asking { inner: readiness::take(inner), request, question };
-                Self { stage: Stage::Asking { asking: Some(Box::new(asking)) } }
+            Ok(attempt) => {
+                attempt.iter().for_each(|attempt| attempt.listen(request.extensions_mut()));
+                Self { stage: Stage::Forwarded { future: inner.call(request), attempt } }
             }
-            Admission::Queued(attempt, place) => {
-                readiness::release(inner);
-                let wait = Waiting::ForGate(attempt.wait_for(place));
-                let parked = Parked { inner: inner.clone(), request, attempt, wait };
-                Self { stage: Stage::Queued { parked: Some(Box::new(parked)) } }
-            }
-            Admission::Refused(refusal) => {
-                readiness::release(inner);
-                Self::refused(refusal, &request)
-            }
+            Err(halt) => Self::halted(inner, request, *halt),
         }
     }
 
-    #[inline]
-    fn forwarded(inner: &mut S, mut request: Request<B>, attempt: Option<Attempt>) -> Self {
-        if let Some(attempt) = &attempt {
-            attempt.listen(request.extensions_mut());
-        }
-        Self { stage: Stage::Forwarded { future: inner.call(request), attempt } }
+    #[inline(never)]
+    fn halted(inner: &mut S, request: Request<B>, halt: Halt) -> Self {
+        let mut inner = readiness::take(inner);
+        let reason = match halt {
+            Halt::Asked(question) => Reason::Store(question),
+            Halt::Queued(attempt, place) => {
+                readiness::release(&mut inner);
+                let wait = QueueWait::ForGate(attempt.lockout.wait_for(place, attempt.address));
+                Reason::Queue(Queued { attempt: Some(attempt), wait })
+            }
+            Halt::Refused(refusal) => {
+                return Self {
+                    stage: Stage::Refused { rejection: refusal.answer(RequestHead::of(&request)) },
+                };
+            }
+        };
+        Self { stage: Stage::Waiting { parked: Some(Box::new(Parked { inner, request, reason })) } }
     }
 
-    fn refused(refusal: Refusal, request: &Request<B>) -> Self {
-        Self {
-            stage: Stage::Refused { response: Box::new(refusal.answer(RequestHead::of(request))) },
-        }
+    /// Gives the next stage, which may be another wait.
+    #[inline(never)]
+    fn poll_parked(
+        slot: &mut Option<Box<Parked<S, B>>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Self, S::Error>> {
+        let Parked { inner, request, reason } =
+            &mut **slot.as_mut().expect("polled after completion");
+        let admission = match reason {
+            Reason::Store(question) => {
+                let footing = ready!(question.footing.as_mut().poll(cx));
+                question.resume(footing, RequestHead::of(request))
+            }
+            Reason::Queue(queued) => {
+                let outcome = ready!(queued.poll_turn(inner, cx))?;
+                queued.leave(outcome, RequestHead::of(request))
+            }
+        };
+        let Parked { mut inner, request, .. } = *slot.take().expect("seen above");
+        Poll::Ready(Ok(Self::new(&mut inner, request, admission)))
     }
 }
 
-impl<S: Service<Request<B>> + Clone, B> Parked<S, B> {
+impl Queued {
     /// Ready once the request can go in, or is barred.
-    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Result<Pass, Barred>, S::Error>> {
+    fn poll_turn<S: Service<R> + Clone, R>(
+        &mut self,
+        inner: &mut S,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Result<Pass, Barred>, S::Error>> {
         loop {
             match &mut self.wait {
-                Waiting::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
-                    Ok(turn) => self.wait = Waiting::ForService(Some(turn)),
+                QueueWait::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
+                    Ok(turn) => self.wait = QueueWait::ForService(Some(turn)),
                     Err(barred) => return Poll::Ready(Ok(Err(barred))),
                 },
-                Waiting::ForService(turn) => {
-                    ready!(self.inner.poll_ready(cx))?;
+                QueueWait::ForService(turn) => {
+                    ready!(inner.poll_ready(cx))?;
                     match turn.take().expect("polled after completion").take() {
                         Entry::Now(outcome) => return Poll::Ready(Ok(outcome)),
                         Entry::Queued(place) => {
-                            readiness::release(&mut self.inner);
-                            self.wait = Waiting::ForGate(self.attempt.wait_for(place));
+                            readiness::release(inner);
+                            let attempt = self.attempt.as_ref().expect("polled after completion");
+                            self.wait = QueueWait::ForGate(
+                                attempt.lockout.wait_for(place, attempt.address),
+                            );
                         }
                     }
                 }
@@ -122,16 +146,15 @@ impl<S: Service<Request<B>> + Clone, B> Parked<S, B> {
         }
     }
 
-    fn leave(mut self, outcome: Result<Pass, Barred>) -> LockoutFuture<S, B> {
+    fn leave(&mut self, outcome: Result<Pass, Barred>, request: RequestHead<'_>) -> Admission {
+        let mut attempt = self.attempt.take().expect("polled after completion");
         match outcome {
             Ok(pass) => {
-                self.attempt.admit(pass);
-                LockoutFuture::forwarded(&mut self.inner, self.request, Some(self.attempt))
+                attempt.admitted = attempt.lockout.locks.now().tick;
+                attempt.hold(pass);
+                Ok(Some(attempt))
             }
-            Err(barred) => {
-                let refusal = self.attempt.refuse(barred, RequestHead::of(&self.request));
-                LockoutFuture::refused(refusal, &self.request)
-            }
+            Err(barred) => attempt.lockout.halt(barred, attempt.address, request),
         }
     }
 }
@@ -144,40 +167,27 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        loop {
-            match self.as_mut().project().stage.project() {
-                StageProjection::Forwarded { future, attempt } => {
-                    return Poll::Ready(match (ready!(future.poll(cx)), attempt.take()) {
-                        (Ok(response), Some(attempt)) => Ok(attempt.on_response(response)),
-                        (Ok(response), None) => Ok(response.map(ResponseBody::inner)),
-                        (Err(error), attempt) => {
-                            if let Some(attempt) = attempt {
-                                attempt.on_error(&error);
-                            }
-                            Err(error)
-                        }
-                    });
-                }
-                StageProjection::Asking { asking } => {
-                    let question = &mut asking.as_mut().expect("polled after completion").question;
-                    let footing = ready!(question.footing.as_mut().poll(cx));
-                    let Asking { mut inner, request, question } =
-                        *asking.take().expect("seen above");
-                    let admission = question.resume(footing, RequestHead::of(&request));
-                    self.set(Self::new(&mut inner, request, admission));
-                }
-                StageProjection::Queued { parked } => {
-                    let mut waiting = parked.take().expect("polled after completion");
-                    let Poll::Ready(outcome) = waiting.poll_turn(cx)? else {
-                        *parked = Some(waiting);
-                        return Poll::Pending;
-                    };
-                    self.set(waiting.leave(outcome));
-                }
-                StageProjection::Refused { response } => {
-                    return Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)));
-                }
+        while let StageProjection::Waiting { parked } = self.as_mut().project().stage.project() {
+            let next = ready!(Self::poll_parked(parked, cx))?;
+            self.set(next);
+        }
+        match self.project().stage.project() {
+            StageProjection::Forwarded { future, attempt } => {
+                future.poll(cx).map(|result| match result {
+                    Ok(response) => {
+                        Ok(match attempt.take_if(|attempt| !attempt.ignores(&response)) {
+                            Some(attempt) => attempt.on_response(response),
+                            None => response.map(ResponseBody::inner),
+                        })
+                    }
+                    Err(error) => {
+                        attempt.take().into_iter().for_each(|attempt| attempt.on_error(&error));
+                        Err(error)
+                    }
+                })
             }
+            StageProjection::Refused { rejection } => Poll::Ready(Ok(rejection.send())),
+            StageProjection::Waiting { .. } => unreachable!("the wait is over"),
         }
     }
 }

@@ -11,6 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::guess::Fingerprint;
 use crate::{
     Cause, KeyDigest, Locks,
     limit::Access,
@@ -47,7 +48,7 @@ struct Lane {
 /// One credential that awaits a verdict. `None` is a credential that equals no other.
 struct Slot {
     id: u64,
-    credential: Option<KeyDigest>,
+    credential: Option<Fingerprint>,
     /// The slot outlasts all of these: a quick answer on a public route says nothing of the rest.
     holders: usize,
     opened_at: Tick,
@@ -55,7 +56,7 @@ struct Slot {
 }
 
 struct Waiter {
-    credential: Option<KeyDigest>,
+    credential: Option<Fingerprint>,
     turn: oneshot::Sender<Result<Pass, Barred>>,
 }
 
@@ -89,7 +90,7 @@ pub(super) enum Entry {
 pub(super) struct Place {
     gate: Arc<Gate>,
     address: KeyDigest,
-    credential: Option<KeyDigest>,
+    credential: Option<Fingerprint>,
     deadline: Tick,
     turn: oneshot::Receiver<Result<Pass, Barred>>,
 }
@@ -97,7 +98,7 @@ pub(super) struct Place {
 /// A queued request's pass, until the inner service is ready for it.
 pub(super) struct Turn {
     pass: Pass,
-    credential: Option<KeyDigest>,
+    credential: Option<Fingerprint>,
     deadline: Tick,
 }
 
@@ -119,7 +120,7 @@ impl Gate {
     pub(super) fn enter(
         self: &Arc<Self>,
         address: KeyDigest,
-        credential: Option<KeyDigest>,
+        credential: Option<Fingerprint>,
     ) -> Entry {
         self.enter_by(self.locks.now().tick.plus(MAX_QUEUE_TIME), address, credential)
     }
@@ -128,7 +129,7 @@ impl Gate {
         self: &Arc<Self>,
         deadline: Tick,
         address: KeyDigest,
-        credential: Option<KeyDigest>,
+        credential: Option<Fingerprint>,
     ) -> Entry {
         self.with_lane(address, None, |open| {
             if let Some(answer) = open.try_enter(credential) {
@@ -183,7 +184,7 @@ impl Gate {
 
 impl OpenLane<'_> {
     /// `None` if the request has to wait.
-    fn try_enter(&mut self, credential: Option<KeyDigest>) -> Option<Result<Pass, Barred>> {
+    fn try_enter(&mut self, credential: Option<Fingerprint>) -> Option<Result<Pass, Barred>> {
         let failures_left = match self.access {
             Access::Open { failures_left } => failures_left,
             Access::Locked { wait } => return Some(Err(Barred::locked(wait))),

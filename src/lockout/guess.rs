@@ -1,6 +1,10 @@
 //! Telling one guess at a credential from another.
 
-use http::{HeaderName, header::AUTHORIZATION};
+use std::hash::{BuildHasher, Hasher};
+
+use hashbrown::DefaultHashBuilder;
+use http::{HeaderMap, HeaderName, header::AUTHORIZATION};
+use siphasher::sip::SipHasher13;
 
 use super::proofs::Claim;
 use crate::{
@@ -25,61 +29,82 @@ pub(super) enum Credential {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Guess {
     Nothing,
-    Known(KeyDigest),
+    Known(Fingerprint),
     /// One that must be taken to differ from every other.
     Unique,
 }
 
-/// Reads guesses. Their digests are never stored, so they have keys of their own: one for each
-/// part, so that the parts are hashed side by side and any of them can be combined.
+/// A credential's hash under a secret. It is never stored or shown, so 64 bits are enough.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Fingerprint(u64);
+
+/// Reads guesses. Each part has a secret of its own, so that the parts are hashed side by side and
+/// any of them can be combined.
 pub(super) struct Guesses {
     credential: Credential,
-    headers: [Digester; 2],
-    method: Digester,
-    route: Digester,
+    headers: [SipHasher13; 2],
+    /// For a named credential, and for a header with several lines.
+    others: Digester,
+    route: DefaultHashBuilder,
 }
 
 impl Guesses {
     pub(super) fn new(credential: Credential) -> Self {
-        let [first, second, method, route] = std::array::from_fn(|_| Digester::random());
-        Self { credential, headers: [first, second], method, route }
+        let headers = [(); 2].map(|()| SipHasher13::new_with_key(&rand::random()));
+        Self { credential, headers, others: Digester::random(), route: Default::default() }
     }
 
     /// Fails with the fix, if the user named a credential that is not there to be read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<'a>(&'a self, request: RequestHead<'a>) -> Result<Guess, &'a str> {
         match &self.credential {
             Credential::UsualHeaders => {
-                Ok(match [0, 1].map(|which| self.usual_header(which, request)) {
-                    [None, None] => Guess::Nothing,
-                    [Some(only), None] | [None, Some(only)] => Guess::Known(only),
-                    [Some(first), Some(second)] => Guess::Known(first.with(second)),
+                let [first, second] = &USUAL_HEADERS;
+                let headers = request.headers();
+                Ok(match header_scan::lines_of_both(headers, first, second) {
+                    (Lines::None, Lines::None) => Guess::Nothing,
+                    (Lines::Several, _) | (_, Lines::Several) => self.read_every_line(headers),
+                    (first, second) => {
+                        Guess::Known(Fingerprint(self.hash(0, first) ^ self.hash(1, second)))
+                    }
                 })
             }
-            Credential::Named(source) => match source.read(request) {
-                Ok(value) => Ok(Guess::Known(value.digest(&self.headers[0], 128))),
-                Err(NoKey::Absent) => Ok(Guess::Nothing),
-                Err(NoKey::Conflict) => Ok(Guess::Unique),
-                Err(NoKey::Miswired { fix }) => Err(fix),
-            },
+            Credential::Named(source) => self.read_named(source, request),
             Credential::Unseen => Ok(Guess::Unique),
         }
     }
 
-    /// Every line counts, byte for byte, since there is no knowing which of them auth reads.
     #[inline(always)]
-    fn usual_header(&self, which: usize, request: RequestHead<'_>) -> Option<KeyDigest> {
-        let (name, digester) = (&USUAL_HEADERS[which], &self.headers[which]);
-        match header_scan::lines(request.headers(), name) {
-            Lines::None => None,
-            Lines::One(line) => Some(digester.text(line.as_bytes())),
-            Lines::Several => {
-                let mut fields = digester.fields();
-                for line in request.headers().get_all(name) {
-                    fields.add(b'h', line.as_bytes());
-                }
-                Some(fields.finish())
+    fn hash(&self, header: usize, lines: Lines<'_>) -> u64 {
+        match lines {
+            Lines::One(line) => self.headers[header].hash(line.as_bytes()),
+            Lines::None | Lines::Several => 0,
+        }
+    }
+
+    /// Every line counts, byte for byte, since there is no knowing which of them auth reads.
+    #[cold]
+    fn read_every_line(&self, headers: &HeaderMap) -> Guess {
+        let mut fields = self.others.fields();
+        for (name, tag) in USUAL_HEADERS.iter().zip(0..) {
+            for line in headers.get_all(name) {
+                fields.add(tag, line.as_bytes());
             }
+        }
+        Guess::Known(Fingerprint(fields.finish().low))
+    }
+
+    #[inline(never)]
+    fn read_named<'a>(
+        &self,
+        source: &'a Source,
+        request: RequestHead<'a>,
+    ) -> Result<Guess, &'a str> {
+        match source.read(request) {
+            Ok(value) => Ok(Guess::Known(Fingerprint(value.digest(&self.others, 128).low))),
+            Err(NoKey::Absent) => Ok(Guess::Nothing),
+            Err(NoKey::Conflict) => Ok(Guess::Unique),
+            Err(NoKey::Miswired { fix }) => Err(fix),
         }
     }
 
@@ -87,24 +112,25 @@ impl Guesses {
     ///
     /// Without the route, junk could be proven on a public one. Without the address, skipping the
     /// queue would tell a guesser that someone else uses the key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(
         &self,
-        credential: KeyDigest,
+        Fingerprint(credential): Fingerprint,
         address: KeyDigest,
         request: RequestHead<'_>,
     ) -> Claim {
         // A wildcard can cover public and protected paths alike.
-        let route = matched_path(request).filter(|template| !template.contains("{*"));
-        let route = self.route.text(route.unwrap_or(request.uri().path()).as_bytes());
-        let method = self.method.text(method_name(request.method().as_str()).as_bytes());
-        Claim::new(credential.with(address).with(method).with(route))
+        let route = matched_path(request).filter(|template| !template.as_bytes().contains(&b'*'));
+        let mut hasher = self.route.build_hasher();
+        hasher.write(method_name(request.method().as_str()).as_bytes());
+        hasher.write(route.unwrap_or(request.uri().path()).as_bytes());
+        Claim::new(credential ^ address.low ^ hasher.finish())
     }
 }
 
 impl Guess {
     #[inline]
-    pub(super) fn known(self) -> Option<KeyDigest> {
+    pub(super) fn known(self) -> Option<Fingerprint> {
         match self {
             Self::Known(credential) => Some(credential),
             Self::Nothing | Self::Unique => None,

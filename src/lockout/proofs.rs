@@ -3,9 +3,10 @@
 //! It is a cache of fixed size with no lock, since honest requests read it every time. Losing an
 //! entry only sends one request through the gate.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-use crate::KeyDigest;
+use std::{
+    num::NonZeroU64,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 /// 512 KiB in all.
 const SETS: usize = 8_192;
@@ -14,10 +15,7 @@ const VACANT: u64 = 0;
 
 /// Something that a success proves.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
-    set: u16,
-    fingerprint: u64,
-}
+pub(super) struct Claim(NonZeroU64);
 
 pub(super) struct Proofs {
     sets: Box<[Set]>,
@@ -29,8 +27,8 @@ struct Set([AtomicU64; WAYS]);
 
 impl Claim {
     #[inline]
-    pub(super) fn new(digest: KeyDigest) -> Self {
-        Self { set: (digest.high % SETS as u64) as u16, fingerprint: digest.low.max(VACANT + 1) }
+    pub(super) fn new(hash: u64) -> Self {
+        Self(NonZeroU64::new(hash).unwrap_or(NonZeroU64::MIN))
     }
 }
 
@@ -41,7 +39,7 @@ impl Proofs {
 
     #[inline]
     pub(super) fn contains(&self, claim: Claim) -> bool {
-        self.ways(claim).iter().any(|way| way.load(Relaxed) == claim.fingerprint)
+        self.ways(claim).iter().any(|way| way.load(Relaxed) == claim.0.get())
     }
 
     #[inline]
@@ -51,18 +49,18 @@ impl Proofs {
             let vacant = ways.iter().find(|way| way.load(Relaxed) == VACANT);
             vacant
                 .unwrap_or_else(|| &ways[rand::random_range(..WAYS)])
-                .store(claim.fingerprint, Relaxed);
+                .store(claim.0.get(), Relaxed);
         }
     }
 
     pub(super) fn remove(&self, claim: Claim) {
         for way in self.ways(claim) {
-            _ = way.compare_exchange(claim.fingerprint, VACANT, Relaxed, Relaxed);
+            _ = way.compare_exchange(claim.0.get(), VACANT, Relaxed, Relaxed);
         }
     }
 
     #[inline]
     fn ways(&self, claim: Claim) -> &[AtomicU64; WAYS] {
-        &self.sets[usize::from(claim.set)].0
+        &self.sets[claim.0.get() as usize % SETS].0
     }
 }

@@ -127,7 +127,7 @@ impl Visitor<'_> for PeriodText {
     type Value = Period;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(r#"a duration in weeks or less, such as "500ms", "15m", "1h 30m" or "7d""#)
+        f.write_str(r#"a duration such as "500ms", "15m", "1h 30m" or "30d" (for a month, use a `monthly-cap`)"#)
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Period, E> {
@@ -141,7 +141,10 @@ impl Visitor<'_> for PeriodText {
 impl<'de> Deserialize<'de> for Statuses {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        #[serde(untagged, expecting = r#"expected a status such as 401, or "4xx" or "5xx""#)]
+        #[serde(
+            untagged,
+            expecting = r#"expected a status such as 401, without quotes, or "4xx" or "5xx""#
+        )]
         enum Written {
             One(u16),
             Class(Class),

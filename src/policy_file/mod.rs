@@ -18,7 +18,7 @@ struct PolicyFields {
     #[serde(default)]
     plans: Entries<String, Plan>,
     #[serde(default)]
-    overrides: Entries<String, Entries<String, u64>>,
+    overrides: Entries<String, Counts>,
 }
 
 #[derive(Deserialize)]
@@ -30,6 +30,20 @@ struct PlanFields {
     routes: Entries<RouteName, Vec<Limit>>,
     #[serde(default)]
     unlimited: bool,
+}
+
+/// One account's overrides.
+struct Counts(Entries<String, u64>);
+
+impl<'de> Deserialize<'de> for Counts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Entries::deserialize(deserializer).map(Self).map_err(|error| {
+            serde::de::Error::custom(format_args!(
+                "{}; an override is like `\"203.0.113.7\" = {{ hourly = 500 }}`",
+                error.to_string().trim_end(),
+            ))
+        })
+    }
 }
 
 /// In one spelling, so that `HEAD /a` is seen to repeat `get /a`.
@@ -45,7 +59,7 @@ impl<'de> Deserialize<'de> for Policy {
             policy = policy.plan(name, plan);
         }
         for (account, counts) in overrides.0 {
-            for (limit, count) in counts.0 {
+            for (limit, count) in counts.0.0 {
                 // A file has only text, and an address is never the same key as its text.
                 if let Ok(address) = account.parse::<ClientAddr>() {
                     policy = policy.override_count(address, limit.clone(), count);

@@ -1,20 +1,19 @@
 //! The future of a [`RateLimitService`](super::RateLimitService).
 
 use std::{
-    fmt, mem,
+    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{RateLimit, admit::Question, receipt::Receipt};
-use crate::{Refusal, RequestHead, ResponseBody};
+use crate::{Refusal, RequestHead, ResponseBody, reply::Rejection};
 
 pin_project! {
     /// The future of [`RateLimitService`](super::RateLimitService).
@@ -32,9 +31,9 @@ pin_project! {
             future: F,
             receipt: Option<Receipt>,
         },
-        // These are boxed, since every admitted request would pay to move a larger future.
+        // Boxed, since every admitted request would pay to move a larger future.
         Asking { parked: Option<Box<Parked<S, B>>> },
-        Refused { response: Box<Response<Bytes>> },
+        Refused { rejection: Rejection },
     }
 }
 
@@ -63,8 +62,7 @@ impl<S: Service<Request<B>>, B> RateLimitFuture<S, B> {
     }
 
     pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
-        let response = Box::new(refusal.answer(RequestHead::of(request)));
-        Self { stage: Stage::Refused { response } }
+        Self { stage: Stage::Refused { rejection: refusal.answer(RequestHead::of(request)) } }
     }
 
     #[inline(never)]
@@ -105,9 +103,7 @@ where
                     }
                 })
             }
-            StageProjection::Refused { response } => {
-                Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)))
-            }
+            StageProjection::Refused { rejection } => Poll::Ready(Ok(rejection.send())),
             StageProjection::Asking { .. } => unreachable!("the store has answered"),
         }
     }

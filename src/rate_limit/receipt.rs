@@ -1,13 +1,13 @@
 //! What a Layer does with an admitted request's response.
 
-use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, Response, StatusCode};
 use http_body::Body;
 
 use crate::{
     KeyDigest, Refusal, ResponseBody,
     decision::Standings,
     limiter::{OpenTab, Outcome, SetRef},
-    reply::{BodyGuard, GrpcCode, Prepared, Snapshot, is_grpc},
+    reply::{BodyGuard, GrpcCode, Prepared, Snapshot, Status},
     time::{Micros, Tick},
 };
 
@@ -91,11 +91,11 @@ impl Settlement {
         mut response: Response<B>,
         by_layer: Option<bool>,
     ) -> Response<ResponseBody<B>> {
-        let outcome = match GrpcCode::of(response.headers()) {
+        let outcome = match Status::of(&response) {
             _ if by_layer == Some(true) => self.if_refused,
-            Some(code) => Outcome::Status(code.http_status()),
-            None if response.headers().get(CONTENT_TYPE).is_some_and(is_grpc) => Outcome::Unknown,
-            None => Outcome::Status(response.status().as_u16()),
+            Status::Http(status) => Outcome::Status(status.as_u16()),
+            Status::Grpc(code) => Outcome::Status(code.http_status()),
+            Status::InTrailers => Outcome::Unknown,
         };
         self.tab.set_outcome(outcome);
 

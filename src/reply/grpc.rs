@@ -1,7 +1,7 @@
 //! The little of gRPC that a refusal and a verdict need, so that neither depends on tonic.
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 
 use super::Cause;
 use crate::{
@@ -67,7 +67,7 @@ impl GrpcCode {
 
 /// Whether this is the content type of gRPC or gRPC-Web.
 #[inline]
-pub(crate) fn is_grpc(content_type: &HeaderValue) -> bool {
+pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
     const PREFIX: &[u8] = b"application/grpc";
     content_type.as_bytes().split_at_checked(PREFIX.len()).is_some_and(|(start, rest)| {
         start.eq_ignore_ascii_case(PREFIX) && rest.first().is_none_or(|byte| b"+-; ".contains(byte))
@@ -121,5 +121,34 @@ impl Proto {
     fn varint(mut self, value: u64) -> Self {
         leb128::write::unsigned(&mut self.0, value).expect("a Vec takes any write");
         self
+    }
+}
+
+/// How a call has gone, as far as its response's head tells.
+#[derive(Clone, Copy)]
+pub(crate) enum Status {
+    Http(StatusCode),
+    Grpc(GrpcCode),
+    /// A gRPC call has begun, and its status will come at the end.
+    InTrailers,
+}
+
+impl Status {
+    #[inline(always)]
+    pub(crate) fn of<B>(response: &Response<B>) -> Self {
+        static NAMES: [HeaderName; 2] = [CONTENT_TYPE, STATUS];
+        match header_scan::lines_of_both(response.headers(), &NAMES[0], &NAMES[1]) {
+            (Lines::None, Lines::None) => Self::Http(response.status()),
+            (Lines::One(content_type), Lines::None) if !is_grpc(content_type) => {
+                Self::Http(response.status())
+            }
+            _ => Self::of_grpc(response.headers()).unwrap_or(Self::Http(response.status())),
+        }
+    }
+
+    #[inline(never)]
+    fn of_grpc(headers: &HeaderMap) -> Option<Self> {
+        let is_grpc = || headers.get(CONTENT_TYPE).is_some_and(is_grpc);
+        GrpcCode::of(headers).map(Self::Grpc).or_else(|| is_grpc().then_some(Self::InTrailers))
     }
 }

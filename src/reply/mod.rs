@@ -13,9 +13,9 @@ mod voice;
 
 pub(crate) use self::{
     body::BodyGuard,
-    grpc::{GrpcCode, is_grpc},
+    grpc::{GrpcCode, Status},
     headers::{Prepared, Snapshot},
-    refusal::Breach,
+    refusal::{Breach, Rejection},
     voice::{Subject, Voice},
 };
 pub use self::{

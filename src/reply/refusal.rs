@@ -4,13 +4,13 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, Method, Response, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER},
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 
-use super::{Cause, Snapshot, Voice, decimal::decimal, grpc};
+use super::{Cause, Snapshot, Voice, decimal::decimal, grpc, headers::refusal_headers};
 use crate::{
-    RequestHead, RequestId,
+    RequestHead, RequestId, ResponseBody,
     decision::Denial,
     limit::Rule,
     time::{Micros, whole_seconds},
@@ -95,33 +95,25 @@ impl Refusal {
     }
 
     /// A Layer's answer to `request`, in the protocol that it spoke.
-    pub(crate) fn answer(mut self, request: RequestHead<'_>) -> Response<Bytes> {
+    pub(crate) fn answer(mut self, request: RequestHead<'_>) -> Rejection {
         self.0.from_layer = true;
-        if let Some(content_type) =
-            request.headers().get(CONTENT_TYPE).filter(|value| grpc::is_grpc(value))
-        {
-            let mut headers = self.grpc_headers();
-            headers.insert(CONTENT_TYPE, content_type.clone());
-            return self.into_parts(StatusCode::OK, headers, Bytes::new());
-        }
-        let mut response = self.into_http();
-        // hyper's HTTP/2 server would send the body.
-        if request.method() == Method::HEAD {
-            let length = std::mem::take(response.body_mut()).len();
-            response.headers_mut().insert(CONTENT_LENGTH, length.into());
-        }
-        response
+        let form = match request.headers().get(CONTENT_TYPE).filter(|value| grpc::is_grpc(value)) {
+            Some(content_type) => Form::Grpc(Box::new(content_type.clone())),
+            None if request.method() == Method::HEAD => Form::Head,
+            None => Form::Http,
+        };
+        Rejection(Some((self, form)))
     }
 
-    fn into_http(self) -> Response<Bytes> {
+    #[inline(always)]
+    fn into_http<B>(self, wrap: impl FnOnce(Bytes) -> B) -> Response<B> {
         let (content_type, body) = self.0.voice.problems.body(&self);
-        let mut headers = self.headers();
-        headers.insert(CONTENT_TYPE, content_type);
-        let status = self.status();
-        self.into_parts(status, headers, body)
+        let (status, headers) = (self.status(), self.headers(Some(content_type)));
+        self.into_parts(status, headers, wrap(body))
     }
 
-    fn into_parts(self, status: StatusCode, headers: HeaderMap, body: Bytes) -> Response<Bytes> {
+    #[inline(always)]
+    fn into_parts<B>(self, status: StatusCode, headers: HeaderMap, body: B) -> Response<B> {
         let mut response = Response::new(body);
         *response.status_mut() = status;
         *response.headers_mut() = headers;
@@ -130,28 +122,52 @@ impl Refusal {
     }
 
     fn grpc_headers(&self) -> HeaderMap {
-        let mut headers = self.headers();
+        let mut headers = self.headers(None);
         grpc::write_status(&mut headers, self.cause(), self.0.wait);
         headers
     }
 
     /// The headers that both protocols have.
-    fn headers(&self) -> HeaderMap {
-        let mut headers = HeaderMap::new();
+    fn headers(&self, content_type: Option<HeaderValue>) -> HeaderMap {
         // A store that cannot take a charge has nothing true to say of what remains.
-        if let Some(Breach { rules, denial, unix }) = &self.0.breach
-            && self.cause() != Cause::Unavailable
-        {
+        let breach = self.0.breach.as_ref().filter(|_| self.cause() != Cause::Unavailable);
+        let prepared = breach.and_then(|Breach { rules, denial, unix }| {
             let Denial { shortfall, standings } = &**denial;
             let snapshot = Snapshot { rules, standings, unix: *unix, shortfall: Some(*shortfall) };
-            if let Some(prepared) = self.0.voice.headers.prepare(snapshot) {
-                prepared.write(&mut headers);
+            self.0.voice.headers.prepare(snapshot)
+        });
+        refusal_headers(prepared, self.retry_after_seconds().map(decimal), content_type)
+    }
+}
+
+/// A Layer's refusal, which stays this small until it is sent.
+pub(crate) struct Rejection(Option<(Refusal, Form)>);
+
+enum Form {
+    Http,
+    Head,
+    /// With the request's content type.
+    Grpc(Box<HeaderValue>),
+}
+
+impl Rejection {
+    #[inline(never)]
+    pub(crate) fn send<B>(&mut self) -> Response<ResponseBody<B>> {
+        match self.0.take().expect("polled after completion") {
+            (refusal, Form::Http) => refusal.into_http(ResponseBody::refusal),
+            // hyper's HTTP/2 server would send the body.
+            (refusal, Form::Head) => {
+                let mut response = refusal.into_http(|body| body.len());
+                let length = *response.body();
+                response.headers_mut().insert(CONTENT_LENGTH, length.into());
+                response.map(|_| ResponseBody::default())
+            }
+            (refusal, Form::Grpc(content_type)) => {
+                let mut headers = refusal.grpc_headers();
+                headers.insert(CONTENT_TYPE, *content_type);
+                refusal.into_parts(StatusCode::OK, headers, ResponseBody::default())
             }
         }
-        if let Some(seconds) = self.retry_after_seconds() {
-            headers.insert(RETRY_AFTER, decimal(seconds));
-        }
-        headers
     }
 }
 
@@ -159,7 +175,7 @@ impl<B: From<Bytes>> From<Refusal> for Response<B> {
     fn from(mut refusal: Refusal) -> Self {
         // Whoever made it, a handler is sending it, and outer Layers keep their charge.
         refusal.0.from_layer = false;
-        refusal.into_http().map(B::from)
+        refusal.into_http(B::from)
     }
 }
 

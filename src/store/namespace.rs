@@ -159,7 +159,7 @@ impl Namespace {
     }
 
     /// Brings what [`access`](Self::access) knows of an address up to date.
-    #[inline]
+    #[inline(always)]
     #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
     pub(crate) fn look_up(
         &self,
@@ -171,7 +171,7 @@ impl Namespace {
         Answer::Now(Footing::Record)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
         if_shared!(self, |redis| redis.access(key, rule, now));
         self.memory().access(key, rule, now)
@@ -212,7 +212,7 @@ impl Namespace {
         Ok(self.memory().locks(rule, self.clock.now().tick))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn digest_of(&self, address: ClientAddr) -> KeyDigest {
         // No caller's text is ever under a lockout's scope, so the quicker form is safe.
         address.with_bytes(|bytes| self.store.digester().text(bytes))

@@ -144,7 +144,7 @@ fn mistake_in_a_limit_is_told_with_its_line_and_cause() {
         ("kind = 'fixed-window', count = 1_000_000_000_000_000, per = '1h'", "is more than"),
         ("kind = 'fixed-window', count = 1, per = 60", r#"such as "500ms""#),
         ("kind = 'fixed-window', count = 1, per = '60'", r#"such as "500ms""#),
-        ("kind = 'fixed-window', count = 1, per = '1 month'", "in weeks or less"),
+        ("kind = 'fixed-window', count = 1, per = '1 month'", "monthly-cap"),
         ("kind = 'fixed-window', count = 1, per = '-1h'", r#"such as "500ms""#),
         ("kind = 'fixed-window', count = 1, per = '0s'", "longer than zero"),
         ("kind = 'fixed-window', count = 1, per = '400d'", "366 days"),
@@ -190,7 +190,7 @@ fn mistake_in_the_whole_is_told_with_its_place_and_cause() {
             "two limits are called",
         ),
         ("default.limits = [LIMIT]\noverrides.acme.hourly = 5", "override", "\"hourly\""),
-        ("default.limits = [LIMIT]\noverrides.acme = 5", "line 2", "a table"),
+        ("default.limits = [LIMIT]\noverrides.acme = 5", "line 2", "{ hourly = 500 }"),
     ] {
         let error = load(&fill(text)).unwrap_err();
         assert!(error.contains(place) && error.contains(cause), "{text}: {error}");

@@ -159,7 +159,7 @@ impl Resolver {
     }
 
     /// `None` if the server gave no peer address.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn client(&self, request: RequestHead<'_>) -> Option<Client> {
         let peer = peer_ip(request.extensions())?;
         let ip = if self.proxies.contains(peer) {

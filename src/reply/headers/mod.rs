@@ -5,7 +5,10 @@ mod trio;
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, header::RETRY_AFTER};
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
 
 use self::trio::Trio;
 use crate::{
@@ -14,6 +17,8 @@ use crate::{
     request_id::X_REQUEST_ID,
     time::Micros,
 };
+
+static REFUSAL_NAMES: [HeaderName; 2] = [RETRY_AFTER, CONTENT_TYPE];
 
 /// Which rate-limit headers to send, and when. Refusals have `Retry-After` whatever is chosen.
 ///
@@ -67,8 +72,8 @@ impl Headers {
     /// browser's scripts to read them.
     pub fn names(self) -> Vec<HeaderName> {
         let style: &[HeaderName] = match self.style {
-            Style::Joined => &trio::JOINED.0,
-            Style::Hyphenated => &trio::HYPHENATED.0,
+            Style::Joined => &trio::JOINED.trio,
+            Style::Hyphenated => &trio::HYPHENATED.trio,
             Style::Ietf => &[ietf::RATE_LIMIT, ietf::POLICY],
             Style::None => &[],
         };
@@ -115,6 +120,27 @@ impl Prepared {
             Report::Ietf(fields) => fields.write(headers),
         }
     }
+}
+
+/// The headers of a refusal.
+#[inline]
+pub(super) fn refusal_headers(
+    prepared: Option<Prepared>,
+    retry_after: Option<HeaderValue>,
+    content_type: Option<HeaderValue>,
+) -> HeaderMap {
+    let mut others = [retry_after, content_type];
+    if let Some(Prepared(Report::Trio(trio))) = &prepared
+        && let Some(headers) = trio.fill_form(&mut others)
+    {
+        return headers;
+    }
+    let mut headers = HeaderMap::new();
+    prepared.inspect(|prepared| prepared.write(&mut headers));
+    headers.extend(
+        REFUSAL_NAMES.iter().cloned().zip(others).filter_map(|(name, value)| Some((name, value?))),
+    );
+    headers
 }
 
 /// How a key stood under a Layer's limits at one moment.

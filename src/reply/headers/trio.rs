@@ -1,29 +1,40 @@
 //! The customary limit, remaining and reset headers.
 
-use http::{HeaderMap, HeaderName};
+use std::sync::OnceLock;
 
-use super::Snapshot;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::{REFUSAL_NAMES, Snapshot};
 use crate::{
     header_scan::{self, Lines},
     limit::room,
-    reply::decimal::decimal,
+    reply::decimal::{Slot, decimal, recurring},
     time::whole_seconds,
 };
 
-/// Of the limit, remaining and reset headers, in that order.
-pub(super) struct Names(pub(super) [HeaderName; 3]);
+pub(super) struct Names {
+    /// Of the limit, remaining and reset headers, in that order.
+    pub(super) trio: [HeaderName; 3],
+    /// The commonest refusal's headers, with no values. Copying it is quicker than hashing each name.
+    form: OnceLock<HeaderMap>,
+}
 
-pub(super) static JOINED: Names = Names([
-    HeaderName::from_static("x-ratelimit-limit"),
-    HeaderName::from_static("x-ratelimit-remaining"),
-    HeaderName::from_static("x-ratelimit-reset"),
-]);
+pub(super) static JOINED: Names =
+    Names::new(["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"]);
 
-pub(super) static HYPHENATED: Names = Names([
-    HeaderName::from_static("x-rate-limit-limit"),
-    HeaderName::from_static("x-rate-limit-remaining"),
-    HeaderName::from_static("x-rate-limit-reset"),
-]);
+pub(super) static HYPHENATED: Names =
+    Names::new(["x-rate-limit-limit", "x-rate-limit-remaining", "x-rate-limit-reset"]);
+
+impl Names {
+    const fn new([limit, remaining, reset]: [&'static str; 3]) -> Self {
+        let trio = [
+            HeaderName::from_static(limit),
+            HeaderName::from_static(remaining),
+            HeaderName::from_static(reset),
+        ];
+        Self { trio, form: OnceLock::new() }
+    }
+}
 
 pub(super) struct Trio {
     names: &'static Names,
@@ -43,7 +54,7 @@ impl Trio {
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {
-        let Names([limit, remaining, reset]) = self.names;
+        let [limit, remaining, reset] = &self.names.trio;
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
         if let Some(inner) = number(headers, remaining) {
             if room(inner, number(headers, reset)) <= room(self.remaining, self.reset) {
@@ -51,11 +62,30 @@ impl Trio {
             }
             headers.remove(reset);
         }
-        headers.insert(limit, decimal(self.limit));
+        headers.insert(limit, recurring(Slot::Limit, self.limit));
         headers.insert(remaining, decimal(self.remaining));
         if let Some(seconds) = self.reset {
-            headers.insert(reset, seconds.into());
+            headers.insert(reset, recurring(Slot::Reset, seconds));
         }
+    }
+
+    /// A refusal's headers, if this and the `others` have all of the form's.
+    #[inline]
+    pub(super) fn fill_form(&self, others: &mut [Option<HeaderValue>; 2]) -> Option<HeaderMap> {
+        let reset = self.reset.filter(|_| others.iter().all(Option::is_some))?;
+        let blank = |name: &HeaderName| (name.clone(), HeaderValue::from_static(""));
+        let form = || self.names.trio.iter().chain(&REFUSAL_NAMES).map(blank).collect();
+        let mut headers = self.names.form.get_or_init(form).clone();
+        let Names { trio: [limit, remaining, _], .. } = self.names;
+        for (name, value) in &mut headers {
+            *value = match REFUSAL_NAMES.iter().position(|other| other == name) {
+                Some(other) => others[other].take()?,
+                None if name == remaining => decimal(self.remaining),
+                None if name == limit => recurring(Slot::Limit, self.limit),
+                None => recurring(Slot::Reset, reset),
+            };
+        }
+        Some(headers)
     }
 }
 

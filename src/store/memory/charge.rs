@@ -1,6 +1,9 @@
 //! Charging all of a key's limits, or none, under one lock.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    slice,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use smallvec::SmallVec;
 
@@ -27,7 +30,7 @@ impl Memory {
     pub(in crate::store) fn charge(
         &self,
         charge: &Charge<'_>,
-        mut report: Option<&mut Report>,
+        report: Option<&mut Report>,
     ) -> Decision {
         self.sweep_if_due(charge.now);
         // The commonest call has a way of its own. For the next, told the number of limits, the
@@ -35,10 +38,7 @@ impl Memory {
         match &**charge.rules {
             [rule] if rule.class == Class::Rate => {
                 let Charge { key, now, cost, .. } = *charge;
-                match self.charge_lone_rate(key, rule, now.tick, cost, report.as_deref_mut()) {
-                    Some(stamp) => Ok(stamp),
-                    None => self.charge_fixed::<1>(*charge, report),
-                }
+                self.charge_lone_rate(key, rule, now.tick, cost, report)
             }
             [_] => self.charge_fixed::<1>(*charge, report),
             [_, _] => self.charge_fixed::<2>(*charge, report),
@@ -46,7 +46,7 @@ impl Memory {
         }
     }
 
-    /// Only admits a key that is known and has room. Everything else is left to the full way.
+    /// It has no use for the date. Without one no cap looks expired, which is safe.
     #[inline(never)]
     fn charge_lone_rate(
         &self,
@@ -55,21 +55,32 @@ impl Memory {
         now: Tick,
         cost: u64,
         report: Option<&mut Report>,
-    ) -> Option<Tick> {
+    ) -> Decision {
         let mut table = self.lock(key);
-        let row = table.find(key.within(rule.scope))?;
-        let mut stamp = None;
-        let grew = table.update(row, rule, &self.budget, |state| {
-            stamp = rule.take(state, Moment::at(now), cost)
-        });
-        if let (Some(report), Some(stamp), Some(state)) = (report, stamp, table.state(Some(row))) {
+        let (row, mut stamp, mut grew) = (table.find(key.within(rule.scope)), None, false);
+        if let Some(row) = row {
+            grew = table.update(row, rule, &self.budget, |state| {
+                stamp = rule.take(state, Moment::at(now), cost)
+            });
+        }
+        let (Some(stamp), Some(state)) = (stamp, table.state(row)) else {
+            let now = table.read(row, rule, |state| rule.present(state, Moment::at(now)));
+            return self.charge_with_care(
+                &mut table,
+                (key, slice::from_ref(rule)),
+                now,
+                cost,
+                &mut [row],
+                report,
+            );
+        };
+        if let Some(report) = report {
             report.standings.push(rule.standing(state, Moment::at(stamp)));
         }
         if grew {
-            // Without the date no cap looks expired, which is safe.
             table.keep_within(&self.budget, Moment::at(now));
         }
-        stamp
+        Ok(stamp)
     }
 
     #[inline(never)]
@@ -114,8 +125,7 @@ impl Memory {
             }
         }
         if !is_routine {
-            let charge = Charge { now, ..*charge };
-            return self.charge_with_care(&mut table, &charge, rows, report);
+            return self.charge_with_care(&mut table, (key, rules), now, charge.cost, rows, report);
         }
 
         let mut grew = false;
@@ -138,7 +148,9 @@ impl Memory {
     fn charge_with_care(
         &self,
         table: &mut Table,
-        &Charge { key, rules, now, cost }: &Charge<'_>,
+        (key, rules): (KeyDigest, &[Arc<Rule>]),
+        now: Moment,
+        cost: u64,
         rows: &mut [Option<usize>],
         report: Option<&mut Report>,
     ) -> Decision {

@@ -165,12 +165,12 @@ impl Memory {
         Ok(TopUp { is_new: true, balance: balance.net() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
         self.sweep_if_due(Moment::new(now, None));
         let table = self.lock(key);
         let offender = table.find(key.within(rule.scope)).and_then(|row| table.offender(row));
-        rule.access(offender.map_or(&Failures::NONE, |offender| &offender.record), now.tick)
+        offender.map_or(rule.clean(), |offender| rule.access(&offender.record, now.tick))
     }
 
     /// Returns the cooldown if the change is a failure that locks the address.
