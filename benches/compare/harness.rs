@@ -178,26 +178,24 @@ pub(crate) fn at_once<F: Future>(future: F) -> F::Output {
     }
 }
 
-/// The median time, in nanoseconds a call, that each contender adds to `baseline`.
-pub(crate) fn added_times(
-    mut baseline: Option<Contender>,
-    contenders: &mut [Contender],
-) -> Vec<f64> {
-    // The first half refills the caches that the other contenders emptied.
-    let time = |contender: &mut Contender| {
-        contender.0(CALLS_PER_ROUND);
-        contender.0(CALLS_PER_ROUND).as_nanos() as f64 / CALLS_PER_ROUND as f64
-    };
-    let mut samples = vec![Vec::new(); contenders.len()];
+/// The time, in nanoseconds a call, that each contender adds to `baseline`.
+///
+/// Other work on the machine only ever adds time, so each is taken from its quicker rounds.
+pub(crate) fn added_times(baseline: Option<Contender>, contenders: Vec<Contender>) -> Vec<f64> {
+    let has_baseline = baseline.is_some();
+    let mut all: Vec<_> =
+        baseline.into_iter().chain(contenders).map(|it| (it, Vec::new())).collect();
     for _ in 0..ROUNDS {
-        let bare = baseline.as_mut().map_or(0.0, time);
-        for (contender, samples) in contenders.iter_mut().zip(&mut samples) {
-            samples.push(time(contender) - bare);
+        for (contender, samples) in &mut all {
+            // The first half refills the caches that the other contenders emptied.
+            contender.0(CALLS_PER_ROUND);
+            samples.push(contender.0(CALLS_PER_ROUND).as_nanos() as f64 / CALLS_PER_ROUND as f64);
         }
     }
-    let median = |mut samples: Vec<f64>| {
+    let mut times = all.into_iter().map(|(_, mut samples)| {
         samples.sort_by(f64::total_cmp);
-        samples[ROUNDS / 2]
-    };
-    samples.into_iter().map(median).collect()
+        samples[ROUNDS / 5]
+    });
+    let bare = has_baseline.then(|| times.next()).flatten().unwrap_or(0.0);
+    times.map(|time| time - bare).collect()
 }

@@ -1,9 +1,11 @@
 //! The time that each limiter adds to a request, side by side.
 //!
-//! `cargo bench --all-features` runs every row, and `-- window` after it runs those with that word in their name.
+//! `cargo bench --all-features --bench compare` runs every row, and `-- window` after it runs those with that word in their name.
 //! `^` and `$` match the start and end of a name.
 
+mod floors;
 mod harness;
+mod hosts;
 mod operating;
 mod paid;
 mod peers;
@@ -11,17 +13,18 @@ mod stress;
 
 use std::{env, num::NonZeroU32, time::Duration};
 
-use axum::{Router, body::Body, routing::any};
+use axum::body::Body;
 use http::{HeaderValue, Request, StatusCode, header::CONTENT_TYPE};
 use rate_net::Algorithm;
 use tower::Layer;
 use tower_quota::{
-    ClientIp, Concurrency, Headers, Key, Limit, Limiter, LockoutLayer, RateLimitLayer,
+    ClientIp, Concurrency, Headers, Key, Limit, Limiter, LockoutLayer, MemoryStore, RateLimitLayer,
     RequestIdLayer, SlidingWindow, TokenBucket,
 };
 
 use crate::{
     harness::{API_KEY, Bare, Callers, Contender, Expect, added_times, at_once},
+    hosts::Host,
     peers::{ByAddress, ByHeader, rate_net, tower_governor, tower_governor_with_headers},
 };
 
@@ -41,21 +44,43 @@ struct Row {
 fn main() {
     let callers = &Callers::new(10_000, 40);
     let rows: &[(&str, &dyn Fn() -> Row)] = &[
-        ("Bucket, no headers", &|| bucket(callers)),
-        ("Window, no headers", &|| window(callers)),
-        ("Bucket, headers", &|| bucket_with_headers(callers)),
-        ("Window and bucket, headers", &|| window_and_bucket(callers)),
-        ("Refusal, ours with its JSON body", &|| refusal(callers)),
-        ("Lockout, honest caller", &|| lockout(callers)),
+        ("Bucket, no headers", &|| bucket(callers, Host::Bare)),
+        ("Bucket, headers", &|| bucket_with_headers(callers, Host::Bare, ENOUGH)),
+        ("Window, no headers", &|| window(callers, Host::Bare)),
+        ("Window and bucket, headers", &|| window_and_bucket(callers, Host::Bare)),
+        ("Refusal, ours with its JSON body", &|| refusal(callers, Host::Bare)),
+        ("Lockout, honest caller", &|| lockout(callers, Host::Bare)),
         ("Handle's check", &|| handle(callers)),
         ("Handle, two threads", &|| stress::two_threads(callers)),
         ("Handle, two threads on one key", &|| stress::two_threads(&Callers::new(1, 40))),
-        ("Bucket in an axum Router", &|| in_axum(callers)),
-        ("Bucket around tonic's routes", &|| in_tonic(callers)),
-        ("Bucket, 1 key", &|| bucket(&Callers::new(1, 40))),
-        ("Bucket, 1,000,000 keys", &|| bucket(&Callers::new(1_000_000, 40))),
-        ("Bucket, keys of 8 bytes", &|| bucket(&Callers::new(10_000, 8))),
-        ("Bucket, keys of 1 KiB", &|| bucket(&Callers::new(10_000, 1_024))),
+        ("axum: bucket, no headers", &|| bucket(callers, Host::Axum)),
+        ("axum: bucket, headers", &|| bucket_with_headers(callers, Host::Axum, ENOUGH)),
+        ("axum: window, no headers", &|| window(callers, Host::Axum)),
+        ("axum: window and bucket, headers", &|| window_and_bucket(callers, Host::Axum)),
+        ("axum: refusal", &|| refusal(callers, Host::Axum)),
+        ("axum: lockout", &|| lockout(callers, Host::Axum)),
+        ("tonic: bucket, no headers", &|| bucket(callers, Host::Tonic)),
+        ("tonic: bucket, headers", &|| bucket_with_headers(callers, Host::Tonic, ENOUGH)),
+        ("tonic: window, no headers", &|| window(callers, Host::Tonic)),
+        ("tonic: window and bucket, headers", &|| window_and_bucket(callers, Host::Tonic)),
+        ("tonic: lockout", &|| lockout(callers, Host::Tonic)),
+        ("Bucket of 10,000,000, headers", &|| bucket_with_headers(callers, Host::Bare, PLENTY)),
+        ("Bucket, 1 key", &|| bucket(&Callers::new(1, 40), Host::Bare)),
+        ("Bucket, 1,000,000 keys", &|| bucket(&Callers::new(1_000_000, 40), Host::Bare)),
+        ("Handle, 10,000,000 keys", &|| handle(&Callers::new(10_000_000, 40))),
+        ("Bucket, keys of 8 bytes", &|| bucket(&Callers::new(10_000, 8), Host::Bare)),
+        ("Bucket, keys of 1 KiB", &|| bucket(&Callers::new(10_000, 1_024), Host::Bare)),
+        ("Floor: clock, hash, lock and one write", &|| floors::check(callers)),
+        ("Floor: inserting three headers", &|| floors::headers(callers)),
+        ("Bucket, by an account in an extension", &|| by_account(callers)),
+        ("Bucket, by address behind 10 proxies", &|| forwarded::<0>(callers)),
+        ("Bucket, by address behind 10 proxies, with 200 forged hops", &|| {
+            forwarded::<200>(callers)
+        }),
+        ("Bucket, hyphenated headers", &|| {
+            alone(limits([our_bucket()], Headers::hyphenated()), callers, 3)
+        }),
+        ("Refusal, gRPC", &|| grpc_refusal(callers)),
         ("Bucket, IETF headers", &|| alone(limits([our_bucket()], Headers::ietf()), callers, 2)),
         ("Request id", &|| alone(RequestIdLayer::new(), callers, 1)),
         ("Handle, full window of 100, sliding", &|| stress::sliding(100)),
@@ -83,9 +108,9 @@ fn main() {
         #[cfg(feature = "serde")]
         ("Loading TOML, for each of 100,000 overrides", &operating::loading),
         #[cfg(feature = "metrics")]
-        ("Metrics: bucket", &|| operating::metrics(|| bucket(callers))),
+        ("Metrics: bucket", &|| operating::metrics(|| bucket(callers, Host::Bare))),
         #[cfg(feature = "metrics")]
-        ("Metrics: lockout", &|| operating::metrics(|| lockout(callers))),
+        ("Metrics: lockout", &|| operating::metrics(|| lockout(callers, Host::Bare))),
         #[cfg(feature = "metrics")]
         ("Metrics: two threads", &|| operating::metrics(|| stress::two_threads(callers))),
         #[cfg(feature = "client")]
@@ -110,7 +135,7 @@ fn main() {
     {
         let Row { baseline, ours, peers } = row();
         let (names, peers): (Vec<_>, Vec<_>) = peers.into_iter().unzip();
-        let times = added_times(baseline, &mut [ours].into_iter().chain(peers).collect::<Vec<_>>());
+        let times = added_times(baseline, [ours].into_iter().chain(peers).collect());
         if names.is_empty() {
             println!("| {name} | {:.0} ns | | |", times[0]);
         }
@@ -145,13 +170,6 @@ fn limits<const N: usize>(limits: [Limit; N], headers: Headers) -> RateLimitLaye
     limits.into_iter().fold(builder, |builder, limit| builder.limit(limit)).build().unwrap()
 }
 
-/// `$layer` around the bare service.
-macro_rules! around_bare {
-    ($layer:expr, $callers:expr, $expect:expr) => {
-        Contender::service($layer.layer(Bare), $callers, $expect)
-    };
-}
-
 fn alone<L, B>(layer: L, callers: &Callers, headers: usize) -> Row
 where
     L: Layer<Bare, Service: 'static>,
@@ -163,63 +181,119 @@ where
 {
     Row {
         baseline: bare(callers),
-        ours: around_bare!(layer, callers, admitted(headers)),
+        ours: Contender::service(layer.layer(Bare), callers, admitted(headers)),
         peers: vec![],
     }
 }
 
-fn bucket(callers: &Callers) -> Row {
+fn bucket(callers: &Callers, host: Host) -> Row {
     let governor = tower_governor(ByHeader, PLENTY, HOUR);
     let rate_net = rate_net(Algorithm::TokenBucket, PLENTY, HOUR);
-    let peers = vec![
-        ("tower_governor", around_bare!(governor, callers, admitted(0))),
-        ("rate-net", around_bare!(rate_net, callers, admitted(0))),
-    ];
-    Row { peers, ..alone(limits([our_bucket()], Headers::none()), callers, 0) }
+    Row {
+        baseline: host.baseline(callers),
+        ours: host.around(limits([our_bucket()], Headers::none()), callers, admitted(0)),
+        peers: vec![
+            ("tower_governor", host.around(governor, callers, admitted(0))),
+            ("rate-net", host.around(rate_net, callers, admitted(0))),
+        ],
+    }
 }
 
-fn window(callers: &Callers) -> Row {
+fn window(callers: &Callers, host: Host) -> Row {
     let log = rate_net(Algorithm::SlidingWindowLog, ENOUGH, HOUR);
-    let peers = vec![("rate-net's log", around_bare!(log, callers, admitted(0)))];
-    Row { peers, ..alone(limits([our_window()], Headers::none()), callers, 0) }
+    Row {
+        baseline: host.baseline(callers),
+        ours: host.around(limits([our_window()], Headers::none()), callers, admitted(0)),
+        peers: vec![("rate-net's log", host.around(log, callers, admitted(0)))],
+    }
 }
 
-fn bucket_with_headers(callers: &Callers) -> Row {
-    let governor = tower_governor_with_headers(PLENTY, HOUR);
-    let rate_net = rate_net(Algorithm::TokenBucket, PLENTY, HOUR).with_headers_on_success(true);
-    let peers = vec![
-        ("tower_governor (two headers)", around_bare!(governor, callers, admitted(2))),
-        ("rate-net", around_bare!(rate_net, callers, admitted(3))),
-    ];
-    Row { peers, ..alone(limits([our_bucket()], Headers::default()), callers, 3) }
+fn bucket_with_headers(callers: &Callers, host: Host, count: u32) -> Row {
+    let ours = limits([TokenBucket::new(count.into(), HOUR).into()], Headers::default());
+    let governor = tower_governor_with_headers(count, HOUR);
+    let rate_net = rate_net(Algorithm::TokenBucket, count, HOUR).with_headers_on_success(true);
+    Row {
+        baseline: host.baseline(callers),
+        ours: host.around(ours, callers, admitted(3)),
+        peers: vec![
+            ("tower_governor (two headers)", host.around(governor, callers, admitted(2))),
+            ("rate-net", host.around(rate_net, callers, admitted(3))),
+        ],
+    }
 }
 
-fn window_and_bucket(callers: &Callers) -> Row {
+fn window_and_bucket(callers: &Callers, host: Host) -> Row {
     let log = rate_net(Algorithm::SlidingWindowLog, ENOUGH, HOUR).with_headers_on_success(true);
     let bucket = rate_net(Algorithm::TokenBucket, PLENTY, HOUR).with_headers_on_success(true);
-    let peers = vec![("two rate-net Layers", around_bare!((log, bucket), callers, admitted(3)))];
-    Row { peers, ..alone(limits([our_window(), our_bucket()], Headers::default()), callers, 3) }
+    Row {
+        baseline: host.baseline(callers),
+        ours: host.around(
+            limits([our_window(), our_bucket()], Headers::default()),
+            callers,
+            admitted(3),
+        ),
+        peers: vec![("two rate-net Layers", host.around((log, bucket), callers, admitted(3)))],
+    }
 }
 
-fn refusal(callers: &Callers) -> Row {
+fn refusal(callers: &Callers, host: Host) -> Row {
     let refused = |headers| Expect { status: StatusCode::TOO_MANY_REQUESTS, headers };
     let ours = limits([TokenBucket::new(1, HOUR).into()], Headers::default());
     let rate_net = rate_net(Algorithm::TokenBucket, 1, HOUR);
     Row {
-        baseline: bare(callers),
-        ours: around_bare!(ours, callers, refused(5)),
-        peers: vec![("rate-net (no body)", around_bare!(rate_net, callers, refused(4)))],
+        baseline: host.baseline(callers),
+        ours: host.around(ours, callers, refused(5)),
+        peers: vec![("rate-net (no body)", host.around(rate_net, callers, refused(4)))],
     }
 }
 
-fn lockout(callers: &Callers) -> Row {
+/// The peers answer gRPC with a plain 429.
+fn grpc_refusal(callers: &Callers) -> Row {
+    let callers = &callers.dressed(|request, _| {
+        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    });
+    alone(limits([TokenBucket::new(1, HOUR).into()], Headers::default()), callers, 9)
+}
+
+fn lockout(callers: &Callers, host: Host) -> Row {
     let governor = tower_governor(ByAddress, PLENTY, HOUR);
-    let peers = vec![("tower_governor by address", around_bare!(governor, callers, admitted(0)))];
-    Row { peers, ..alone(LockoutLayer::builder(ClientIp::peer()).build().unwrap(), callers, 0) }
+    Row {
+        baseline: host.baseline(callers),
+        ours: host.around(
+            LockoutLayer::builder(ClientIp::peer()).build().unwrap(),
+            callers,
+            admitted(0),
+        ),
+        peers: vec![("tower_governor by address", host.around(governor, callers, admitted(0)))],
+    }
+}
+
+/// The client is ten proxies from the right, after whatever it has made up.
+fn forwarded<const FORGED: usize>(callers: &Callers) -> Row {
+    let callers = &callers.dressed(|request, caller| {
+        let client = std::net::Ipv4Addr::from_bits(0x2000_0000 + caller);
+        let chain =
+            format!("{}{client}{}", "198.51.100.9, ".repeat(FORGED), ", 11.1.2.3".repeat(10));
+        request.headers_mut().insert("x-forwarded-for", chain.try_into().unwrap());
+    });
+    let layer = RateLimitLayer::builder(Key::client_ip(ClientIp::behind(["11.0.0.0/8"])));
+    alone(layer.limit(our_bucket()).headers(Headers::none()).build().unwrap(), callers, 0)
+}
+
+fn by_account(callers: &Callers) -> Row {
+    #[derive(Clone)]
+    struct Account(u64);
+
+    let callers = &callers
+        .dressed(|request, caller| _ = request.extensions_mut().insert(Account(caller.into())));
+    let layer = RateLimitLayer::builder(Key::extension(|Account(id)| id.into()));
+    alone(layer.limit(our_bucket()).headers(Headers::none()).build().unwrap(), callers, 0)
 }
 
 fn handle(callers: &Callers) -> Row {
-    let ours = Limiter::builder().limit(our_bucket()).build().unwrap();
+    let room =
+        MemoryStore::new().max_keys(callers.keys().size_hint().0.max(2_000_000)).max_bytes(1 << 30);
+    let ours = Limiter::builder().limit(our_bucket()).store(room).build().unwrap();
     let governor =
         governor::RateLimiter::keyed(governor::Quota::per_hour(NonZeroU32::new(PLENTY).unwrap()));
     Row {
@@ -229,50 +303,5 @@ fn handle(callers: &Callers) -> Row {
             "governor",
             Contender::handle(callers, move |key| governor.check_key(key).is_ok()),
         )],
-    }
-}
-
-fn in_axum(callers: &Callers) -> Row {
-    let router = || Router::<()>::new().route("/", any(async || ()));
-    // This builds the stack once, as `into_make_service` does. axum adds `Content-Length`.
-    let contender =
-        |router: Router| Contender::service(router.with_state(()), callers, admitted(1));
-    Row {
-        baseline: Some(contender(router())),
-        ours: contender(router().layer(limits([our_bucket()], Headers::none()))),
-        peers: vec![
-            ("tower_governor", contender(router().layer(tower_governor(ByHeader, PLENTY, HOUR)))),
-            ("rate-net", contender(router().layer(rate_net(Algorithm::TokenBucket, PLENTY, HOUR)))),
-        ],
-    }
-}
-
-/// As tonic's server does, this clones the stack for each call. The routes are empty, and so
-/// answer `UNIMPLEMENTED` with the least work of their own.
-fn in_tonic(callers: &Callers) -> Row {
-    let callers = &callers.dressed(|request, _| {
-        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    });
-    macro_rules! around_routes {
-        ($layer:expr) => {{
-            let routes = tonic::service::Routes::default().prepare();
-            let routes = tower::ServiceExt::<Request<Body>>::map_response(
-                routes,
-                |response: http::Response<_>| response.map(Body::new),
-            );
-            let stack = $layer.layer(routes);
-            let service = tower::service_fn(move |request| {
-                tower::ServiceExt::oneshot(stack.clone(), request)
-            });
-            Contender::service(service, callers, admitted(3))
-        }};
-    }
-    Row {
-        baseline: Some(around_routes!(tower::layer::util::Identity::new())),
-        ours: around_routes!(limits([our_bucket()], Headers::none())),
-        peers: vec![
-            ("tower_governor", around_routes!(tower_governor(ByHeader, PLENTY, HOUR))),
-            ("rate-net", around_routes!(rate_net(Algorithm::TokenBucket, PLENTY, HOUR))),
-        ],
     }
 }

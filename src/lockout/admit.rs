@@ -122,6 +122,9 @@ impl Lockout {
             Guess::Known(credential) => Some(self.guesses.claim(credential, address, request)),
             Guess::Nothing | Guess::Unique => None,
         };
+        // Before the store is locked, so that the two are fetched from memory at once.
+        let is_proven =
+            claim.map_or(matches!(guess, Guess::Nothing), |claim| self.proofs.contains(claim));
         let access = self.locks.access(address, now);
         if self.locks.is_shadow() {
             return self.observe(access, client, request, now.tick);
@@ -130,7 +133,7 @@ impl Lockout {
             return self.halt(Barred::locked(wait), client, request);
         }
         let attempt = Attempt::new(self, client, claim, now.tick);
-        if claim.map_or(matches!(guess, Guess::Nothing), |claim| self.proofs.contains(claim)) {
+        if is_proven {
             self.decisions.admitted.increment(1);
             return Ok(Some(attempt));
         }

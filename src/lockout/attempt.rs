@@ -1,14 +1,14 @@
 //! A request that has been let in, until auth's verdict on it is known.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use http::{Extensions, HeaderMap, Response, StatusCode};
+use http::{Extensions, HeaderMap, Response, StatusCode, response::Parts};
 use parking_lot::Mutex;
 
 use super::{Lockout, gate::Pass, marker::Listeners, proofs::Claim};
 use crate::{
-    ClientAddr, ResponseBody,
-    reply::{BodyGuard, GrpcCode, Status},
+    ClientAddr,
+    reply::{BodyGuard, GrpcCode, Guard, Status},
     time::Tick,
 };
 
@@ -73,22 +73,34 @@ impl Attempt {
 
     /// Goes by the response alone: tonic answers in gRPC whatever content type was sent.
     #[inline(never)]
-    pub(super) fn on_response<B>(mut self, response: Response<B>) -> Response<ResponseBody<B>> {
-        let status = Status::of(&response);
-        let (head, body) = response.into_parts();
-        let is_failure = head.status == StatusCode::UNAUTHORIZED
-            || self.lockout.also_fails.iter().any(|fails| fails(&head));
+    pub(super) fn on_response<B>(mut self, response: &mut Response<B>) -> Option<Guard> {
+        let status = Status::of(response);
+        let is_failure =
+            response.status() == StatusCode::UNAUTHORIZED || self.fails_by_predicate(response);
         self.record(match status {
             _ if is_failure => Verdict::Failed,
             Status::Grpc(code) => Verdict::of_grpc(code),
             Status::Http(status) if status.is_success() => Verdict::Accepted,
             Status::Http(_) | Status::InTrailers => Verdict::Unclear,
         });
-        let body = match status {
-            Status::InTrailers if !is_failure => ResponseBody::guarded(body, self),
-            _ => ResponseBody::inner(body),
+        (matches!(status, Status::InTrailers) && !is_failure).then(|| Guard::new(self))
+    }
+
+    /// Predicates take a response's head, which can be had only by taking the response apart.
+    fn fails_by_predicate<B>(&self, response: &mut Response<B>) -> bool {
+        if self.lockout.also_fails.is_empty() {
+            return false;
+        }
+        let (mut head, ()) = Response::new(()).into_parts();
+        (head.status, head.version) = (response.status(), response.version());
+        let mut swap = |head: &mut Parts| {
+            mem::swap(&mut head.headers, response.headers_mut());
+            mem::swap(&mut head.extensions, response.extensions_mut());
         };
-        Response::from_parts(head, body)
+        swap(&mut head);
+        let is_failure = self.lockout.also_fails.iter().any(|fails| fails(&head));
+        swap(&mut head);
+        is_failure
     }
 
     #[cold]

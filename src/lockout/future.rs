@@ -92,28 +92,6 @@ impl<S: Service<Request<B>> + Clone, B> LockoutFuture<S, B> {
         };
         Self { stage: Stage::Waiting { parked: Some(Box::new(Parked { inner, request, reason })) } }
     }
-
-    /// Gives the next stage, which may be another wait.
-    #[inline(never)]
-    fn poll_parked(
-        slot: &mut Option<Box<Parked<S, B>>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Self, S::Error>> {
-        let Parked { inner, request, reason } =
-            &mut **slot.as_mut().expect("polled after completion");
-        let admission = match reason {
-            Reason::Store(question) => {
-                let footing = ready!(question.footing.as_mut().poll(cx));
-                question.resume(footing, RequestHead::of(request))
-            }
-            Reason::Queue(queued) => {
-                let outcome = ready!(queued.poll_turn(inner, cx))?;
-                queued.leave(outcome, RequestHead::of(request))
-            }
-        };
-        let Parked { mut inner, request, .. } = *slot.take().expect("seen above");
-        Poll::Ready(Ok(Self::new(&mut inner, request, admission)))
-    }
 }
 
 impl Queued {
@@ -167,28 +145,54 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        while let StageProjection::Waiting { parked } = self.as_mut().project().stage.project() {
-            let next = ready!(Self::poll_parked(parked, cx))?;
-            self.set(next);
-        }
-        match self.project().stage.project() {
-            StageProjection::Forwarded { future, attempt } => {
-                future.poll(cx).map(|result| match result {
-                    Ok(response) => {
-                        Ok(match attempt.take_if(|attempt| !attempt.ignores(&response)) {
-                            Some(attempt) => attempt.on_response(response),
-                            None => response.map(ResponseBody::inner),
-                        })
-                    }
-                    Err(error) => {
-                        attempt.take().into_iter().for_each(|attempt| attempt.on_error(&error));
-                        Err(error)
-                    }
-                })
+        let StageProjection::Forwarded { future, attempt } =
+            self.as_mut().project().stage.project()
+        else {
+            return self.poll_halted(cx);
+        };
+        let mut result = ready!(future.poll(cx));
+        let guard = match &mut result {
+            Ok(response) => attempt
+                .take_if(|attempt| !attempt.ignores(response))
+                .and_then(|it| it.on_response(response)),
+            Err(error) => {
+                attempt.take().into_iter().for_each(|attempt| attempt.on_error(error));
+                None
             }
-            StageProjection::Refused { rejection } => Poll::Ready(Ok(rejection.send())),
-            StageProjection::Waiting { .. } => unreachable!("the wait is over"),
-        }
+        };
+        Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, guard))))
+    }
+}
+
+impl<S, ReqBody, ResBody> LockoutFuture<S, ReqBody>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static> + Clone,
+{
+    #[inline(never)]
+    fn poll_halted(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let slot = match self.as_mut().project().stage.project() {
+            StageProjection::Refused { rejection } => return Poll::Ready(Ok(rejection.send())),
+            StageProjection::Waiting { parked } => parked,
+            StageProjection::Forwarded { .. } => return self.poll(cx),
+        };
+        let Parked { inner, request, reason } =
+            &mut **slot.as_mut().expect("polled after completion");
+        let admission = match reason {
+            Reason::Store(question) => {
+                let footing = ready!(question.footing.as_mut().poll(cx));
+                question.resume(footing, RequestHead::of(request))
+            }
+            Reason::Queue(queued) => {
+                let outcome = ready!(queued.poll_turn(inner, cx))?;
+                queued.leave(outcome, RequestHead::of(request))
+            }
+        };
+        let Parked { mut inner, request, .. } = *slot.take().expect("seen above");
+        self.set(Self::new(&mut inner, request, admission));
+        self.poll_halted(cx)
     }
 }
 

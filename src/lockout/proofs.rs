@@ -39,7 +39,10 @@ impl Proofs {
 
     #[inline]
     pub(super) fn contains(&self, claim: Claim) -> bool {
-        self.ways(claim).iter().any(|way| way.load(Relaxed) == claim.0.get())
+        // With no branch, since the processor cannot guess which way it is in.
+        self.ways(claim)
+            .iter()
+            .fold(false, |found, way| found | (way.load(Relaxed) == claim.0.get()))
     }
 
     #[inline]

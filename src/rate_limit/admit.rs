@@ -53,44 +53,53 @@ pub(super) struct Question {
 }
 
 impl RateLimit {
-    /// Charges the request. One that is exempt, or has no limits, gets no receipt.
+    /// The limits of every request, if there is nothing else to find out about one but its key.
     #[inline(always)]
-    pub(super) fn admit<B>(&self, request: &mut Request<B>) -> Result<Option<Receipt>, Halt> {
-        if !self.exemptions.is_empty() && self.is_exempt(RequestHead::of(request))? {
+    pub(super) fn simple_rules(&self) -> Option<&RuleSet> {
+        self.limiter.simple_rules().filter(|_| self.options.are_default())
+    }
+
+    /// `None` if the request is exempt, or cannot be told and that does not matter.
+    #[inline(always)]
+    pub(super) fn identify(&self, request: RequestHead<'_>) -> Result<Option<KeyDigest>, Refusal> {
+        if !self.exemptions.is_empty() && self.is_exempt(request)? {
             return Ok(None);
         }
-        let now = self.limiter.now(None);
-        let key = match self.key.plain_header(request.headers()) {
-            Some(text) => self.limiter.store().digester().text(text),
-            None => match self.digest(RequestHead::of(request))? {
-                Some(key) => key,
-                None => return Ok(None),
-            },
-        };
-        let Some(set) = self.limiter.simple_rules().filter(|_| self.options.are_default()) else {
-            return self.admit_by_policy(request, key, now);
-        };
-        let charged = match self.headers {
-            None => set.charge_simply(key, now, 1, None).map(|stamp| (stamp, None)),
-            Some(headers) => charge_with_headers(set, key, now.into(), headers),
-        };
-        match charged {
-            Ok((stamp, errand)) => Ok(Some(Receipt {
-                rule_set: set.lasting_reference(),
-                key,
-                stamp,
-                refundable: 1,
-                errand,
-            })),
-            Err(denial) => {
-                let caller = self.caller(RequestHead::of(request), Some(key));
-                Err(set.refuse(&set.rules, denial, now, &caller).into())
-            }
+        match self.key.plain_header(request.headers()) {
+            Some(text) => Ok(Some(self.limiter.store().digester().text(text))),
+            None => self.digest(request),
         }
     }
 
-    #[inline(never)]
-    fn admit_by_policy<B>(
+    /// Charges one unit to [`simple_rules`](Self::simple_rules).
+    #[inline(always)]
+    pub(super) fn charge_simply(
+        &self,
+        set: &RuleSet,
+        key: KeyDigest,
+        now: Moment,
+    ) -> Result<Receipt, Box<Denial>> {
+        let (stamp, errand) = match self.headers {
+            None => (set.charge_simply(key, now, 1, None)?, None),
+            Some(headers) => charge_with_headers(set, key, now.into(), headers)?,
+        };
+        Ok(Receipt { rule_set: set.lasting_reference(), key, stamp, refundable: 1, errand })
+    }
+
+    #[cold]
+    pub(super) fn refuse(
+        &self,
+        set: &RuleSet,
+        order: Order,
+        denial: Box<Denial>,
+        request: RequestHead<'_>,
+    ) -> Refusal {
+        set.refuse(&set.rules, denial, order.now, &self.caller(request, Some(order.key)))
+    }
+
+    /// Charges a request under any policy. One that has no limits gets no receipt.
+    #[inline(always)]
+    pub(super) fn admit_by_policy<B>(
         &self,
         request: &mut Request<B>,
         key: KeyDigest,
@@ -191,7 +200,7 @@ impl RateLimit {
         }
     }
 
-    /// `None` if the caller cannot be told, and that does not matter.
+    #[inline(never)]
     fn digest(&self, request: RequestHead<'_>) -> Result<Option<KeyDigest>, Refusal> {
         let fix = match self.key.read(request) {
             Ok(value) => return Ok(Some(self.limiter.digest(value))),

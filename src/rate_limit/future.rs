@@ -64,16 +64,31 @@ impl<S: Service<Request<B>>, B> RateLimitFuture<S, B> {
     pub(super) fn refused(refusal: Refusal, request: &Request<B>) -> Self {
         Self { stage: Stage::Refused { rejection: refusal.answer(RequestHead::of(request)) } }
     }
+}
 
+impl<S, ReqBody, ResBody> RateLimitFuture<S, ReqBody>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: 'static>,
+    ResBody: Body,
+{
     #[inline(never)]
-    fn poll_store(slot: &mut Option<Box<Parked<S, B>>>, cx: &mut Context<'_>) -> Poll<Self> {
+    fn poll_halted(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let slot = match self.as_mut().project().stage.project() {
+            StageProjection::Refused { rejection } => return Poll::Ready(Ok(rejection.send())),
+            StageProjection::Asking { parked } => parked,
+            StageProjection::Forwarded { .. } => return self.poll(cx),
+        };
         let parked = slot.as_mut().expect("polled after completion");
         let ruling = ready!(parked.question.ruling.as_mut().poll(cx));
         let Parked { mut inner, mut request, layer, question } = *slot.take().expect("seen above");
-        Poll::Ready(match layer.resume(&question, ruling, &mut request) {
+        self.set(match layer.resume(&question, ruling, &mut request) {
             Ok(receipt) => Self::forwarded(inner.call(request), Some(receipt)),
             Err(refusal) => Self::refused(refusal, &request),
-        })
+        });
+        self.poll_halted(cx)
     }
 }
 
@@ -86,26 +101,21 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        if let StageProjection::Asking { parked } = self.as_mut().project().stage.project() {
-            let next = ready!(Self::poll_store(parked, cx));
-            self.set(next);
-        }
-        match self.project().stage.project() {
-            StageProjection::Forwarded { future, receipt } => {
-                future.poll(cx).map(|result| match (result, receipt) {
-                    (Ok(response), Some(receipt)) if !receipt.ignores(&response) => {
-                        Ok(receipt.amend(response))
-                    }
-                    (Ok(response), _) => Ok(response.map(ResponseBody::inner)),
-                    (Err(error), receipt) => {
-                        receipt.iter_mut().for_each(|receipt| receipt.on_error(&error));
-                        Err(error)
-                    }
-                })
+        let StageProjection::Forwarded { future, receipt } =
+            self.as_mut().project().stage.project()
+        else {
+            return self.poll_halted(cx);
+        };
+        let mut result = ready!(future.poll(cx));
+        let guard = match (&mut result, receipt) {
+            (Ok(response), Some(receipt)) if !receipt.ignores(response) => receipt.amend(response),
+            (Err(error), Some(receipt)) => {
+                receipt.on_error(error);
+                None
             }
-            StageProjection::Refused { rejection } => Poll::Ready(Ok(rejection.send())),
-            StageProjection::Asking { .. } => unreachable!("the store has answered"),
-        }
+            _ => None,
+        };
+        Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, guard))))
     }
 }
 

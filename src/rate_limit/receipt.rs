@@ -4,10 +4,10 @@ use http::{HeaderMap, Response, StatusCode};
 use http_body::Body;
 
 use crate::{
-    KeyDigest, Refusal, ResponseBody,
+    KeyDigest, Refusal,
     decision::Standings,
     limiter::{OpenTab, Outcome, SetRef},
-    reply::{BodyGuard, GrpcCode, Prepared, Snapshot, Status},
+    reply::{BodyGuard, GrpcCode, Guard, Prepared, Snapshot, Status},
     time::{Micros, Tick},
 };
 
@@ -44,10 +44,7 @@ impl Receipt {
     }
 
     #[inline(never)]
-    pub(super) fn amend<B: Body>(
-        &mut self,
-        mut response: Response<B>,
-    ) -> Response<ResponseBody<B>> {
+    pub(super) fn amend<B: Body>(&mut self, response: &mut Response<B>) -> Option<Guard> {
         let by_layer = response.extensions().get().map(Refusal::is_from_layer);
         if let Some(errand) = self.errand.take_if(|errand| matches!(**errand, Errand::Settle(_)))
             && let Errand::Settle(settlement) = *errand
@@ -59,7 +56,7 @@ impl Receipt {
             (None, Some(Errand::Headers(headers))) => headers.write(response.headers_mut()),
             (None, _) => {}
         }
-        response.map(ResponseBody::inner)
+        None
     }
 
     /// An error that is no gRPC status is the server's own failure.
@@ -88,10 +85,10 @@ impl Settlement {
     /// `by_layer` is given for a refusal of this crate's.
     fn on_response<B: Body>(
         mut self,
-        mut response: Response<B>,
+        response: &mut Response<B>,
         by_layer: Option<bool>,
-    ) -> Response<ResponseBody<B>> {
-        let outcome = match Status::of(&response) {
+    ) -> Option<Guard> {
+        let outcome = match Status::of(response) {
             _ if by_layer == Some(true) => self.if_refused,
             Status::Http(status) => Outcome::Status(status.as_u16()),
             Status::Grpc(code) => Outcome::Status(code.http_status()),
@@ -116,10 +113,8 @@ impl Settlement {
         }
 
         let goes_on = outcome == Outcome::Unknown || self.tab.outlasts_status();
-        if goes_on && by_layer != Some(true) && !response.body().is_end_stream() {
-            return response.map(|body| ResponseBody::guarded(body, self.tab));
-        }
-        response.map(ResponseBody::inner)
+        (goes_on && by_layer != Some(true) && !response.body().is_end_stream())
+            .then(|| Guard::new(self.tab))
     }
 }
 

@@ -10,7 +10,9 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::{RateLimit, RateLimitFuture, admit::Halt};
-use crate::{ResponseBody, readiness};
+use crate::{
+    KeyDigest, Refusal, RequestHead, ResponseBody, limit::Moment, limiter::Order, readiness,
+};
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 #[derive(Clone, Debug)]
@@ -39,14 +41,49 @@ where
         self.inner.poll_ready(cx)
     }
 
+    // Each way out makes its own future. Were their results merged first, every request would
+    // pay to copy them.
     #[inline]
-    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        match self.rate_limit.admit(&mut request) {
-            Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), receipt),
-            Err(Halt::Refused(refusal)) => {
-                readiness::release(&mut self.inner);
-                RateLimitFuture::refused(refusal, &request)
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        let layer = &*self.rate_limit;
+        let now = layer.limiter.now(None);
+        let key = match layer.identify(RequestHead::of(&request)) {
+            Ok(Some(key)) => key,
+            Ok(None) => return RateLimitFuture::forwarded(self.inner.call(request), None),
+            Err(refusal) => return refuse(&mut self.inner, refusal, request),
+        };
+        let Some(set) = layer.simple_rules() else {
+            return self.call_by_policy(request, key, now);
+        };
+        match layer.charge_simply(set, key, now) {
+            Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), Some(receipt)),
+            Err(denial) => {
+                let refusal = layer.refuse(
+                    set,
+                    Order { key, now, cost: 1 },
+                    denial,
+                    RequestHead::of(&request),
+                );
+                refuse(&mut self.inner, refusal, request)
             }
+        }
+    }
+}
+
+impl<S: Clone> RateLimitService<S> {
+    #[inline(never)]
+    fn call_by_policy<B>(
+        &mut self,
+        mut request: Request<B>,
+        key: KeyDigest,
+        now: Moment,
+    ) -> RateLimitFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        match self.rate_limit.admit_by_policy(&mut request, key, now) {
+            Ok(receipt) => RateLimitFuture::forwarded(self.inner.call(request), receipt),
+            Err(Halt::Refused(refusal)) => refuse(&mut self.inner, refusal, request),
             Err(Halt::Asked(question)) => {
                 let (inner, layer) =
                     (readiness::take(&mut self.inner), Arc::clone(&self.rate_limit));
@@ -54,4 +91,14 @@ where
             }
         }
     }
+}
+
+#[inline(never)]
+fn refuse<S: Service<Request<B>> + Clone, B>(
+    inner: &mut S,
+    refusal: Refusal,
+    request: Request<B>,
+) -> RateLimitFuture<S, B> {
+    readiness::release(inner);
+    RateLimitFuture::refused(refusal, &request)
 }

@@ -26,19 +26,24 @@ pin_project! {
     }
 }
 
+/// A [`BodyGuard`], ready to go on a body.
+pub(crate) struct Guard(Box<Extra>);
+
+impl Guard {
+    pub(crate) fn new(guard: impl BodyGuard + 'static) -> Self {
+        Self(Box::new(Extra::Guard(Box::new(guard))))
+    }
+}
+
 enum Extra {
     Guard(Box<dyn BodyGuard>),
     Refusal(Bytes),
 }
 
 impl<B> ResponseBody<B> {
-    #[inline]
-    pub(crate) fn inner(body: B) -> Self {
-        Self { inner: Some(body), extra: None }
-    }
-
-    pub(crate) fn guarded(body: B, guard: impl BodyGuard + 'static) -> Self {
-        Self { inner: Some(body), extra: Some(Box::new(Extra::Guard(Box::new(guard)))) }
+    #[inline(always)]
+    pub(crate) fn new(body: B, guard: Option<Guard>) -> Self {
+        Self { inner: Some(body), extra: guard.map(|Guard(extra)| extra) }
     }
 
     pub(crate) fn refusal(bytes: Bytes) -> Self {

@@ -11,13 +11,13 @@ mod refusal;
 mod store_error;
 mod voice;
 
+pub use self::{
+    body::ResponseBody, cause::Cause, headers::Headers, problem::Replies, refusal::Refusal,
+};
 pub(crate) use self::{
-    body::BodyGuard,
+    body::{BodyGuard, Guard},
     grpc::{GrpcCode, Status},
     headers::{Prepared, Snapshot},
     refusal::{Breach, Rejection},
     voice::{Subject, Voice},
-};
-pub use self::{
-    body::ResponseBody, cause::Cause, headers::Headers, problem::Replies, refusal::Refusal,
 };
