@@ -9,7 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{Json, Router, routing::get};
+use axum::{Json, Router, response::Response, routing::get};
+use http::{HeaderName, HeaderValue};
+use tower::util::MapResponseLayer;
 use tower_quota::{
     ClientIp, Key, LockoutLayer, RateLimitLayer, RequestIdLayer, SlidingWindow, TokenBucket,
 };
@@ -33,6 +35,10 @@ fn main() {
     };
     let servers = [
         ("No Layers", app()),
+        (
+            "Floor: a Layer that only adds four fixed headers",
+            app().layer(MapResponseLayer::new(add_headers)),
+        ),
         ("Window and bucket, with headers", app().layer(limits())),
         (
             "The whole stack, in one `layer` call",
@@ -58,6 +64,24 @@ fn main() {
             rates.iter().zip(&loads[0].2).map(|(rate, bare)| 100.0 * rate / bare).collect();
         println!("| {name} | {:.0} | {:.0}% |", median(rates.clone()), median(shares));
     }
+}
+
+/// As many bytes as the stack adds.
+fn add_headers(mut response: Response) -> Response {
+    for (name, value) in const {
+        [
+            (HeaderName::from_static("x-ratelimit-limit"), HeaderValue::from_static("10000")),
+            (HeaderName::from_static("x-ratelimit-remaining"), HeaderValue::from_static("9999")),
+            (HeaderName::from_static("x-ratelimit-reset"), HeaderValue::from_static("1767225600")),
+            (
+                HeaderName::from_static("x-request-id"),
+                HeaderValue::from_static("67e55044-10b1-426f-9247-bb680e5fe0c8"),
+            ),
+        ]
+    } {
+        response.headers_mut().insert(name, value);
+    }
+    response
 }
 
 fn serve(app: Router) -> SocketAddr {

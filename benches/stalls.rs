@@ -59,8 +59,21 @@ fn expiring() -> Scene {
     }
     scene.clock.advance(HOUR);
     scene.times.clear();
-    scene.call(std::iter::repeat_n(0, 1_000), HOUR / 3_600);
+    scene.call(std::iter::repeat_n(0, 5_000), HOUR / 3_600);
     assert_eq!(scene.limiter.store().stats().keys, 1);
+    scene
+}
+
+/// Ranking a key reads its log.
+fn evicting_logs() -> Scene {
+    let mut scene = Scene::new(SlidingWindow::new(10, HOUR), MemoryStore::new());
+    for start in (0..1_500_000).step_by(100_000) {
+        for _ in 0..2 {
+            scene.call(start..start + 100_000, Duration::ZERO);
+            scene.clock.advance(HOUR / 1_000);
+        }
+    }
+    assert!(scene.limiter.store().stats().evictions > 100_000);
     scene
 }
 
@@ -71,9 +84,10 @@ fn full_of_caps() -> Scene {
 }
 
 fn main() {
-    let scenes: [(&str, fn() -> Scene); 4] = [
+    let scenes: [(&str, fn() -> Scene); 5] = [
         ("Growing to 1,900,000 keys", growing),
         ("3,000,000 new keys into room for 2,000,000", evicting),
+        ("1,500,000 windows with logs into 256 MiB", evicting_logs),
         ("1,900,000 windows expiring together", expiring),
         ("New keys into a store that is full of caps", full_of_caps),
     ];

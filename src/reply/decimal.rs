@@ -1,7 +1,5 @@
 //! Numbers as header values. Most are small, and those need no allocation.
 
-use std::cell::RefCell;
-
 use http::HeaderValue;
 
 const WIDTH: usize = 4;
@@ -32,29 +30,4 @@ pub(super) fn decimal(number: u64) -> HeaderValue {
     let end = (number as usize + 1) * WIDTH;
     let len = number.max(1).ilog10() as usize + 1;
     HeaderValue::from_static(&TEXT[end - len..end])
-}
-
-/// The headers whose number is often the same as in the last response.
-#[derive(Clone, Copy)]
-pub(super) enum Slot {
-    Limit,
-    Reset,
-}
-
-thread_local! {
-    static LAST: [RefCell<(u64, HeaderValue)>; 2] =
-        const { [const { RefCell::new((0, HeaderValue::from_static("0"))) }; 2] };
-}
-
-/// [`decimal`], which shares the bytes of a number that comes again.
-#[inline]
-pub(super) fn recurring(slot: Slot, number: u64) -> HeaderValue {
-    let shared = |last: &[RefCell<(u64, HeaderValue)>; 2]| {
-        let mut last = last[slot as usize].borrow_mut();
-        if last.0 != number {
-            *last = (number, decimal(number));
-        }
-        last.1.clone()
-    };
-    LAST.try_with(shared).unwrap_or_else(|_| decimal(number))
 }

@@ -3,7 +3,7 @@
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 
-use super::Cause;
+use super::{Cause, decimal::decimal};
 use crate::{
     header_scan::{self, Lines},
     time::{MILLISECOND, Micros, SECOND},
@@ -77,11 +77,11 @@ pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
 /// Writes the fields of a trailers-only refusal.
 pub(super) fn write_status(headers: &mut HeaderMap, cause: Cause, wait: Option<Micros>) {
     let wording = cause.wording();
-    let message = format!("{}: {}", wording.code, wording.detail);
+    let message = [wording.code, ": ", wording.detail].concat();
     let details = STANDARD_NO_PAD.encode(rpc_status(wording.grpc, &message, wait));
     let text =
         |text: String| HeaderValue::try_from(text).expect("wordings and base64 are visible ASCII");
-    headers.insert(STATUS, wording.grpc.0.into());
+    headers.insert(STATUS, decimal(wording.grpc.0.into()));
     headers.insert(MESSAGE, text(message));
     headers.insert(DETAILS, text(details));
     // A negative pushback means "do not retry", which is also the truth of one too long to state.
@@ -91,23 +91,26 @@ pub(super) fn write_status(headers: &mut HeaderMap, cause: Cause, wait: Option<M
 
 /// A `google.rpc.Status`, with a `google.rpc.RetryInfo` if waiting can help.
 fn rpc_status(code: GrpcCode, message: &str, wait: Option<Micros>) -> Vec<u8> {
-    let status = Proto::default().number(1, code.0.into()).bytes(2, message.as_bytes());
+    let status = Proto::new().number(1, code.0.into()).bytes(2, message.as_bytes());
     let Some(wait) = wait else {
         return status.0;
     };
-    let delay = Proto::default().number(1, wait / SECOND).number(2, wait % SECOND * 1_000);
-    let retry_info = Proto::default().bytes(1, &delay.0);
-    let any = Proto::default()
-        .bytes(1, b"type.googleapis.com/google.rpc.RetryInfo")
-        .bytes(2, &retry_info.0);
+    let delay = Proto::new().number(1, wait / SECOND).number(2, wait % SECOND * 1_000);
+    let retry_info = Proto::new().bytes(1, &delay.0);
+    let any =
+        Proto::new().bytes(1, b"type.googleapis.com/google.rpc.RetryInfo").bytes(2, &retry_info.0);
     status.bytes(3, &any.0).0
 }
 
 /// A protobuf message, field by field.
-#[derive(Default)]
 struct Proto(Vec<u8>);
 
 impl Proto {
+    /// With room for a whole status, so that it never grows.
+    fn new() -> Self {
+        Self(Vec::with_capacity(256))
+    }
+
     fn number(self, field: u64, value: u64) -> Self {
         self.varint(field << 3).varint(value)
     }

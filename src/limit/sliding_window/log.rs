@@ -17,6 +17,8 @@ pub(super) struct Log {
     /// The times of the first and last batches.
     oldest: Tick,
     newest: Tick,
+    /// Those of the first batch. Most questions are about it, and so need read no block.
+    oldest_units: u64,
     units: u64,
 }
 
@@ -45,7 +47,7 @@ struct Found {
 
 impl Log {
     pub(super) fn new(at: Tick, units: u64) -> Self {
-        let mut log = Self { blocks: VecDeque::new(), oldest: at, newest: at, units: 0 };
+        let mut log = Self { blocks: VecDeque::new(), oldest: at, newest: at, oldest_units: 0, units: 0 };
         log.push(at, units);
         log
     }
@@ -65,7 +67,7 @@ impl Log {
             return;
         }
         if self.blocks.is_empty() {
-            self.oldest = at;
+            (self.oldest, self.oldest_units) = (at, units);
         }
         let batch = Batch { at, units };
         while !self.blocks.back_mut().is_some_and(|block| block.push(self.newest, batch)) {
@@ -80,7 +82,11 @@ impl Log {
     }
 
     /// The time of the batch that holds the `nth` unit, counting from one.
+    #[inline]
     pub(super) fn time_of_unit(&self, nth: u64) -> Option<Tick> {
+        if nth <= self.oldest_units {
+            return Some(self.oldest);
+        }
         self.find(|_, total| total >= nth).map(|found| found.batch.at)
     }
 
@@ -100,13 +106,13 @@ impl Log {
         }
         let Some(kept) = self.find(|at, _| !expired(at)) else {
             self.blocks = VecDeque::new();
-            self.units = 0;
+            (self.oldest_units, self.units) = (0, 0);
             return;
         };
         let base = self.base().wrapping_add(kept.units_before);
         self.blocks.drain(..kept.block);
         self.blocks[0].start_from(kept.batch.at, base);
-        self.oldest = kept.batch.at;
+        (self.oldest, self.oldest_units) = (kept.batch.at, kept.batch.units);
         self.units -= kept.units_before;
         if self.blocks.len() < self.blocks.capacity() / 2 {
             self.blocks.shrink_to_fit();
@@ -126,6 +132,9 @@ impl Log {
             later.units_before = later.units_before.wrapping_sub(units);
         }
         self.units -= units;
+        if batch.at == self.oldest {
+            self.oldest_units -= units;
+        }
     }
 
     /// The first batch whose time and running total have `reached` some point.

@@ -135,7 +135,8 @@ pub(super) fn refusal_headers(
     {
         return headers;
     }
-    let mut headers = HeaderMap::new();
+    // With room for a gRPC status.
+    let mut headers = HeaderMap::with_capacity(9);
     prepared.inspect(|prepared| prepared.write(&mut headers));
     headers.extend(
         REFUSAL_NAMES.iter().cloned().zip(others).filter_map(|(name, value)| Some((name, value?))),

@@ -8,15 +8,21 @@ use super::{REFUSAL_NAMES, Snapshot};
 use crate::{
     header_scan::{self, Lines},
     limit::room,
-    reply::decimal::{Slot, decimal, recurring},
+    reply::decimal::decimal,
     time::whole_seconds,
 };
 
 pub(super) struct Names {
     /// Of the limit, remaining and reset headers, in that order.
     pub(super) trio: [HeaderName; 3],
-    /// The commonest refusal's headers, with no values. Copying it is quicker than hashing each name.
-    form: OnceLock<HeaderMap>,
+    form: OnceLock<Form>,
+}
+
+/// The commonest refusal's headers, with no values. Copying it is quicker than hashing each name.
+struct Form {
+    blank: HeaderMap,
+    /// Which of the trio and then of the refusal's own names each header is.
+    order: Vec<usize>,
 }
 
 pub(super) static JOINED: Names =
@@ -62,10 +68,10 @@ impl Trio {
             }
             headers.remove(reset);
         }
-        headers.insert(limit, recurring(Slot::Limit, self.limit));
+        headers.insert(limit, decimal(self.limit));
         headers.insert(remaining, decimal(self.remaining));
         if let Some(seconds) = self.reset {
-            headers.insert(reset, recurring(Slot::Reset, seconds));
+            headers.insert(reset, seconds.into());
         }
     }
 
@@ -73,19 +79,27 @@ impl Trio {
     #[inline]
     pub(super) fn fill_form(&self, others: &mut [Option<HeaderValue>; 2]) -> Option<HeaderMap> {
         let reset = self.reset.filter(|_| others.iter().all(Option::is_some))?;
-        let blank = |name: &HeaderName| (name.clone(), HeaderValue::from_static(""));
-        let form = || self.names.trio.iter().chain(&REFUSAL_NAMES).map(blank).collect();
-        let mut headers = self.names.form.get_or_init(form).clone();
-        let Names { trio: [limit, remaining, _], .. } = self.names;
-        for (name, value) in &mut headers {
-            *value = match REFUSAL_NAMES.iter().position(|other| other == name) {
-                Some(other) => others[other].take()?,
-                None if name == remaining => decimal(self.remaining),
-                None if name == limit => recurring(Slot::Limit, self.limit),
-                None => recurring(Slot::Reset, reset),
+        let Form { blank, order } = self.names.form.get_or_init(|| Form::new(self.names));
+        let mut headers = blank.clone();
+        for (value, place) in headers.values_mut().zip(order) {
+            *value = match place {
+                0 => decimal(self.limit),
+                1 => decimal(self.remaining),
+                2 => reset.into(),
+                other => others[other - 3].take()?,
             };
         }
         Some(headers)
+    }
+}
+
+impl Form {
+    fn new(names: &Names) -> Self {
+        let names = || names.trio.iter().chain(&REFUSAL_NAMES);
+        let blank: HeaderMap =
+            names().map(|name| (name.clone(), HeaderValue::from_static(""))).collect();
+        let order = blank.keys().filter_map(|key| names().position(|name| name == key)).collect();
+        Self { blank, order }
     }
 }
 

@@ -157,7 +157,7 @@ impl Memory {
         let is_new_pin =
             |(rule, row): (&Arc<Rule>, &Option<usize>)| row.is_none() && rule.class != Class::Rate;
         if !self.budget.can_pin() && rules.iter().zip(&*rows).any(is_new_pin) {
-            table.sweep(&self.budget, now);
+            table.unpin_expired(&self.budget, now);
             for (rule, row) in rules.iter().zip(&mut *rows) {
                 *row = table.find(key.within(rule.scope));
             }

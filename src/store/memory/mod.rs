@@ -92,6 +92,9 @@ impl Memory {
         let mut grew = false;
         for &Correction { rule, stamp, delta } in corrections {
             let id = key.within(rule.scope);
+            if rule.class == Class::Concurrency {
+                table.is_packed_until = Tick(0);
+            }
             if delta < 0 && rule.class == Class::Rate && table.was_reset_after(id, stamp.tick) {
                 continue;
             }
@@ -218,7 +221,7 @@ impl Memory {
         self.shards[key.high as usize & (self.shards.len() - 1)].0.lock()
     }
 
-    /// Calls take turns to sweep a shard, so expired keys go without a background task.
+    /// Calls take turns to sweep a part of a shard, so expired keys go without a background task.
     #[inline]
     fn sweep_if_due(&self, now: Moment) {
         let due = self.sweep_due.load(Relaxed);
@@ -231,8 +234,12 @@ impl Memory {
     fn sweep_next_shard(&self, due: u64, now: Moment) {
         let next_due = now.tick.plus(SWEEP_ROUND / self.shards.len() as u64);
         if self.sweep_due.compare_exchange(due, next_due.0, Relaxed, Relaxed).is_ok() {
-            let turn = self.sweeps.fetch_add(1, Relaxed) % self.shards.len();
-            self.shards[turn].0.lock().sweep(&self.budget, now);
+            let turn = self.sweeps.load(Relaxed) % self.shards.len();
+            if self.shards[turn].0.lock().sweep(&self.budget, now) {
+                self.sweeps.fetch_add(1, Relaxed);
+            } else {
+                self.sweep_due.store(due, Relaxed);
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     KeyDigest,
     decision::Standings,
     limit::{Moment, Rule, State},
-    time::Tick,
+    time::{SECOND, Tick},
 };
 
 /// An entry, with its share of the list's spare room and of the hash table at its emptiest.
@@ -23,6 +23,9 @@ pub(super) const BYTES_PER_KEY: usize = size_of::<Entry>() * 5 / 4 + 12;
 
 /// Ranking a table takes a pass over it, so each pass frees this share of it.
 const EVICTED_PER_PASS: usize = 32;
+
+/// One call looks at this many. Each may have a log to read and to free, far away in memory.
+const SWEPT_PER_CALL: usize = 1_024;
 
 /// Sets the note of a reset beside the state that was reset.
 const RESET_SCOPE: KeyDigest = KeyDigest { high: u64::MAX, low: u64::MAX };
@@ -35,6 +38,10 @@ pub(super) struct Table {
     rows: HashTable<u32>,
     /// The durable entries that have changed since they were last written, if there is a file.
     pub(super) unwritten: Option<HashSet<KeyDigest>>,
+    /// Where the sweep that is under way goes on.
+    next_to_sweep: usize,
+    /// Until then, or until a slot is freed, there is known to be no room to win back.
+    pub(super) is_packed_until: Tick,
 }
 
 impl Table {
@@ -179,8 +186,26 @@ impl Table {
         }
     }
 
-    pub(super) fn sweep(&mut self, budget: &Budget, now: Moment) {
-        self.forget(budget, |_, entry| entry.content.expires_at(now) <= now.tick);
+    /// Forgets what has expired in the next part of the table, and says whether that was the last.
+    pub(super) fn sweep(&mut self, budget: &Budget, now: Moment) -> bool {
+        let (before, part) =
+            (self.entries.len(), self.next_to_sweep..self.next_to_sweep + SWEPT_PER_CALL);
+        self.forget(budget, |row, entry| {
+            part.contains(&row) && entry.content.expires_at(now) <= now.tick
+        });
+        let is_last = part.end >= before;
+        self.next_to_sweep = if is_last { 0 } else { part.end - (before - self.entries.len()) };
+        is_last
+    }
+
+    /// Forgets free slots and old caps, for a store that has no room for another.
+    pub(super) fn unpin_expired(&mut self, budget: &Budget, now: Moment) {
+        if now.tick >= self.is_packed_until {
+            self.forget(budget, |_, Entry { content, .. }| {
+                content.is_pinned() && content.expires_at(now) <= now.tick
+            });
+            self.is_packed_until = now.tick.plus(SECOND);
+        }
     }
 
     /// Makes up for growth. Shards are alike, so each pays for its own and locks no other.
