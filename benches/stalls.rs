@@ -84,7 +84,7 @@ fn full_of_caps() -> Scene {
 }
 
 fn main() {
-    let scenes: [(&str, fn() -> Scene); 5] = [
+    let scenes: [(_, fn() -> _); 5] = [
         ("Growing to 1,900,000 keys", growing),
         ("3,000,000 new keys into room for 2,000,000", evicting),
         ("1,500,000 windows with logs into 256 MiB", evicting_logs),

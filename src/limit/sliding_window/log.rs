@@ -47,7 +47,8 @@ struct Found {
 
 impl Log {
     pub(super) fn new(at: Tick, units: u64) -> Self {
-        let mut log = Self { blocks: VecDeque::new(), oldest: at, newest: at, oldest_units: 0, units: 0 };
+        let mut log =
+            Self { blocks: VecDeque::new(), oldest: at, newest: at, oldest_units: 0, units: 0 };
         log.push(at, units);
         log
     }
