@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::OnceLock, time::Duration};
 
-use http::HeaderName;
+use http::{HeaderName, HeaderValue, header::HOST};
 use tokio::time::Instant;
 
 use crate::{
@@ -36,7 +36,12 @@ impl Pauses {
 
     pub(super) fn lane(&self, request: RequestHead<'_>) -> Lane {
         let (mut fields, uri) = (self.digester.fields(), request.uri());
-        fields.add(b'a', uri.authority().map_or("", |authority| authority.as_str()).as_bytes());
+        // A request for a connection of its own has only a path.
+        let host = match uri.authority() {
+            Some(authority) => Some(authority.as_str().as_bytes()),
+            None => request.headers().get(HOST).map(HeaderValue::as_bytes),
+        };
+        fields.add(b'a', host.unwrap_or_default());
         match &self.endpoint {
             Some(endpoint) => fields.add(b'e', endpoint(request).as_bytes()),
             None => fields

@@ -27,7 +27,7 @@ pub(crate) use self::{
     client_ip::Resolver,
     exempt::Exemptions,
     peer::{NO_PEER_FIX, peer_ip},
-    route::{Endpoint, Route, RouteTable, matched_path, method_name},
+    route::{Endpoint, Route, RouteTable, matched_path, method_name, whole_path},
     source::{NoKey, Source},
 };
 use self::{

@@ -22,6 +22,15 @@ pub(crate) fn matched_path<'a>(request: RequestHead<'a>) -> Option<&'a str> {
     None
 }
 
+/// The whole of the path that the caller asked for, also inside a nested axum router.
+#[inline]
+pub(crate) fn whole_path(request: RequestHead<'_>) -> &str {
+    let uri = request.uri();
+    #[cfg(feature = "axum")]
+    let uri = request.extensions().get().map_or(uri, |axum::extract::OriginalUri(whole)| whole);
+    uri.path()
+}
+
 /// HEAD runs the GET handler, so it counts as GET.
 #[inline]
 pub(crate) fn method_name(method: &str) -> &str {
@@ -96,19 +105,18 @@ impl fmt::Display for Route {
 }
 
 impl<'a> Endpoint<'a> {
-    /// The path is the whole of what the caller asked for, also inside a nested axum router.
     #[inline]
     pub(crate) fn of(request: RequestHead<'a>) -> Self {
-        let uri = request.uri();
-        #[cfg(feature = "axum")]
-        let uri = request.extensions().get().map_or(uri, |axum::extract::OriginalUri(whole)| whole);
-        Self { method: method_name(request.method().as_str()), path: uri.path() }
+        Self { method: method_name(request.method().as_str()), path: whole_path(request) }
     }
 
-    /// A route's own text finds that route, since a parameter matches its own name.
+    /// A route's own text finds that route, however it is spelt, since a parameter matches its own
+    /// name.
     pub(crate) fn parse(text: &'a str) -> Self {
-        let (method, path) = text.split_once(' ').unwrap_or(("", text));
-        Self { method: method_name(method), path }
+        let text = text.trim();
+        let (method, path) = text.split_once(char::is_whitespace).unwrap_or(("", text));
+        let method = METHODS.into_iter().find(|known| known.eq_ignore_ascii_case(method));
+        Self { method: method.map_or("", method_name), path: path.trim_start() }
     }
 }
 

@@ -102,10 +102,9 @@ impl Account {
         }
         drop(sets);
         let rules = self.rules(&usual.rules);
-        if rules.iter().zip(&*usual.rules).all(|(own, usual)| Arc::ptr_eq(own, usual)) {
-            return Arc::clone(usual);
-        }
-        let (own, mut sets) = (usual.with_rules(rules), self.sets.write());
+        let is_usual = rules.iter().zip(&*usual.rules).all(|(own, usual)| Arc::ptr_eq(own, usual));
+        let own = if is_usual { Arc::clone(usual) } else { usual.with_rules(rules) };
+        let mut sets = self.sets.write();
         if let Err(place) = place(&sets) {
             sets.insert(place, (usual.ticket, Arc::clone(&own)));
         }

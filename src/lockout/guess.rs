@@ -11,7 +11,7 @@ use crate::{
     KeyDigest, RequestHead,
     digest::Digester,
     header_scan::{self, Lines},
-    key::{NoKey, Source, matched_path, method_name},
+    key::{NoKey, Source, matched_path, method_name, whole_path},
 };
 
 static USUAL_HEADERS: [HeaderName; 2] = [AUTHORIZATION, HeaderName::from_static("x-api-key")];
@@ -123,7 +123,7 @@ impl Guesses {
         let route = matched_path(request).filter(|template| !template.as_bytes().contains(&b'*'));
         let mut hasher = self.route.build_hasher();
         hasher.write(method_name(request.method().as_str()).as_bytes());
-        hasher.write(route.unwrap_or(request.uri().path()).as_bytes());
+        hasher.write(route.unwrap_or_else(|| whole_path(request)).as_bytes());
         Claim::new(credential ^ address.low ^ hasher.finish())
     }
 }

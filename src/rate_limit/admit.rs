@@ -263,7 +263,7 @@ impl From<Refusal> for Halt {
 impl Options {
     #[inline]
     fn are_default(&self) -> bool {
-        self.cost.is_none() && !self.keeps_charge && !self.exposes_allowance
+        self.plan.is_none() && self.cost.is_none() && !self.keeps_charge && !self.exposes_allowance
     }
 }
 

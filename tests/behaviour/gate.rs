@@ -309,3 +309,23 @@ async fn junk_is_not_proven_by_a_public_path_under_a_wildcard_route() {
     all(&api, keys("wrong", 100).map(|request| request.to("GET /secret"))).await;
     assert_eq!(auth.calls(), 100 + 10);
 }
+
+#[cfg(feature = "axum")]
+#[tokio::test(start_paused = true)]
+async fn junk_is_not_proven_by_the_same_path_in_another_nested_router() {
+    let (auth, lockout) = (Api::default(), ten_failures().build().unwrap());
+    let part = || {
+        // Puts back the prefix that nesting takes off, since auth goes by it.
+        let inner = ServiceBuilder::new().map_request(|mut request: http::Request<_>| {
+            let axum::extract::OriginalUri(whole) = request.extensions().get().cloned().unwrap();
+            *request.uri_mut() = whole.path().strip_suffix("/file").unwrap().parse().unwrap();
+            request.map(|_| Default::default())
+        });
+        let files = inner.service(slow(&auth, AUTH_TIME));
+        axum::Router::new().route_service("/{*path}", files).layer(lockout.clone())
+    };
+    let api = axum::Router::new().nest("/public", part()).nest("/secret", part());
+    all(&api, keys("wrong", 100).map(|request| request.to("GET /public/file"))).await;
+    all(&api, keys("wrong", 100).map(|request| request.to("GET /secret/file"))).await;
+    assert_eq!(auth.calls(), 100 + 10);
+}

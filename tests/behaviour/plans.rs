@@ -42,6 +42,14 @@ fn each_plan_has_its_limits_and_an_unknown_plan_gets_the_default() {
 }
 
 #[test]
+fn handle_finds_a_route_by_any_spelling_that_a_plan_accepts() {
+    for route in ["GET /search", "get /search", " GET \t /search ", "head /search"] {
+        let layer = layer(Policy::new(only(hourly(5)).route(route, hourly(2))));
+        assert_eq!(passes(&layer.limiter().route(route), "a", 9), 2, "{route:?}");
+    }
+}
+
+#[test]
 fn usage_carries_over_a_change_of_plan() {
     let api =
         layer(Policy::new(only(hourly(2))).plan("pro", only(hourly(5)))).layer(Api::default());

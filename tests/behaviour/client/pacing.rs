@@ -87,6 +87,14 @@ async fn refusal_pauses_that_endpoint_for_that_credential_and_nothing_else() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn host_header_keeps_apart_requests_that_have_only_a_path() {
+    let (client, at) = (refused_once(polite()), |host| request().header("host", host));
+    send(&client, at("one")).await;
+    assert!(timed(&client, at("two")).await.1.is_zero());
+    assert!(is_about(timed(&client, at("one")).await.1, 10));
+}
+
+#[tokio::test(start_paused = true)]
 async fn sdk_can_say_which_paths_are_one_endpoint() {
     let client = refused_once(
         polite().endpoint_by(|request| request.uri().path().split('/').nth(1).unwrap().into()),
