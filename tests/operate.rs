@@ -377,4 +377,10 @@ fn redis_reports_its_round_trips_and_its_outage() {
 
     server.run();
     server::eventually("it is back", || state() == [3, 0]);
+
+    for (memory, down) in [(1, 1), (0, 0)] {
+        server.command(&format!("CONFIG SET maxmemory {memory}"));
+        drop(block_on(limiter.check("b")).unwrap());
+        server::eventually("a full server counts as down", || state()[1] == down);
+    }
 }

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use redis::{Cmd, Value};
-use rmp::encode::{self, ByteBuf};
+use rmp::{
+    decode::MessageLen,
+    encode::{self, ByteBuf},
+};
 
 use super::Settings;
 use crate::{
@@ -266,14 +269,14 @@ pub(super) struct Reply<'a>(&'a [u8]);
 
 /// What the script says of one key.
 pub(super) enum Status<'a> {
-    /// The steps ran at this time, in this call or the lost one, and their answers follow.
-    Ran(Micros),
+    /// The steps ran at this time, in this call or the lost one, and gave these answers.
+    Ran(Micros, Reply<'a>),
     /// The lost call never ran, and now never will.
     NotRun,
     Failed(&'a str),
 }
 
-/// A reply that the script cannot have written.
+/// A reply that the script cannot have written from sound state.
 pub(super) struct Garbled;
 
 impl<'a> Reply<'a> {
@@ -290,12 +293,27 @@ impl<'a> Reply<'a> {
     }
 
     pub(super) fn status(&mut self, server_time: Micros) -> Result<Status<'a>, Garbled> {
-        self.text().map(Status::Failed).or_else(|Garbled| match self.number()? {
-            0 => Ok(Status::Ran(server_time)),
-            1 => Ok(Status::NotRun),
-            2 => self.number().map(Status::Ran),
-            _ => Err(Garbled),
+        const STATUSES: u64 = 3;
+        if let Ok(cause) = self.text() {
+            return Ok(Status::Failed(cause));
+        }
+        let heading = self.number()?;
+        let mut answers = self.take(heading / STATUSES)?;
+        Ok(match heading % STATUSES {
+            0 => Status::Ran(server_time, answers),
+            1 => Status::NotRun,
+            _ => Status::Ran(answers.number()?, answers),
         })
+    }
+
+    /// Splits off the next `count` values, whatever they are.
+    fn take(&mut self, count: u64) -> Result<Self, Garbled> {
+        let start = self.0;
+        for _ in 0..count {
+            let length = MessageLen::len_of(self.0).map_err(|_| Garbled)?;
+            self.0 = &self.0[length..];
+        }
+        Ok(Self(&start[..start.len() - self.0.len()]))
     }
 
     pub(super) fn number(&mut self) -> Result<u64, Garbled> {

@@ -223,3 +223,36 @@ fn damaged_key_is_reported_and_left_alone_while_others_are_served() {
     server.command(&format!("DEL {}", name(&credits, "string")));
     assert_eq!(block_on(credits.top_up("string", "invoice", 5)).unwrap().balance, 5);
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn window_with_impossible_numbers_fails_no_other_key_and_stalls_no_server() {
+    let _turn = turn();
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = connected(patient(&server).on_outage(tower_quota::Outage::RefuseAll));
+    let window = limiter(store, Some(&clock), SlidingWindow::new(100, HOUR));
+    let cases = [
+        // Half a microsecond between two batches, as a MessagePack float.
+        ("fraction", "window-3600s#1", 16..21, vec![0xca, 0x3f, 0, 0, 0]),
+        // The numbers of the first and last chunk, too large for Lua to count on from.
+        ("endless", "window-3600s", 50..64, vec![0x7f; 14]),
+    ];
+    for (key, field, place, bytes) in cases {
+        for _ in 0..4 {
+            assert_eq!(passes(&window, key, 1), 1);
+            clock.advance(2 * SECOND);
+        }
+        let mut value: Vec<u8> = server.query(&format!("HGET {} {field}", name(&window, key)));
+        value.splice(place, bytes);
+        let mut write = redis::cmd("HSET");
+        write.arg(name(&window, key)).arg(field).arg(value);
+        write.exec(&mut server.connection().unwrap()).unwrap();
+
+        let calls = [window.check_n(key, 98), window.check_n("sound", 1), window.check_n(key, 0)];
+        let outcomes = block_on(futures_util::future::join_all(calls));
+        assert_eq!(outcomes[0].as_ref().unwrap_err().cause(), Cause::Unavailable);
+        assert!(outcomes[1].is_ok());
+        assert!(log().contains(&format!("Redis failed on the key {}", name(&window, key))));
+    }
+    assert!(!log().contains("is unavailable"));
+}

@@ -219,6 +219,7 @@ impl Driver {
         }
         if self.next_retry <= now || is_renewal_due {
             self.next_retry = now + RETRY_INTERVAL;
+            self.nodes.report_health(now);
             for queue in self.queues.values_mut() {
                 if queue.abandon_old_doubt(now) && self.log.has_room() {
                     tracing::error!(target: "tower_quota", key = queue.name(), "a call to Redis was lost a day ago, and may have charged a request that got a 503");

@@ -13,6 +13,7 @@ use super::{
     connection::{skew, unavailable, within},
     driver::Driver,
     node::{Node, State},
+    queue::Queue,
 };
 use crate::{
     KeyDigest, StoreError,
@@ -159,27 +160,36 @@ impl Driver {
         }
         for (place, &key) in keys.iter().enumerate() {
             let queue = self.queues.get_mut(&key).expect("a key in flight keeps its queue");
-            match reply.status(time).map_err(garbled(place))? {
-                Status::Ran(ran_at) => {
-                    queue.read(&mut reply, ran_at, time).map_err(garbled(place + 1))?
+            let failure = |queue: &Queue, cause| {
+                StoreError(format!("Redis failed on the key {}: {cause}", queue.name()))
+            };
+            let outcome = match reply.status(time).map_err(garbled(place))? {
+                Status::Ran(ran_at, mut answers) => {
+                    let outcome = queue.read(&mut answers, ran_at, time);
+                    outcome.map_err(|Garbled| failure(queue, "what it holds makes no sense"))
                 }
-                Status::NotRun => queue.resolve_as_not_run(),
+                Status::NotRun => {
+                    queue.resolve_as_not_run();
+                    Ok(())
+                }
                 Status::Failed(cause) if cause.contains("READONLY") => {
                     return Err((&keys[place..], cause.into()));
                 }
                 Status::Failed(cause) => {
-                    let error =
-                        StoreError(format!("Redis failed on the key {}: {cause}", queue.name()));
+                    let error = failure(queue, cause);
                     if WRITES_REFUSED.iter().any(|code| cause.contains(code)) {
                         queue.take_back();
+                        self.nodes.all[node].refused_write_at = Some(now);
                     } else {
                         queue.lose(&error);
                     }
-                    self.rest(key, &error);
-                    continue;
+                    Err(error)
                 }
+            };
+            match outcome {
+                Ok(()) => self.schedule(key, now),
+                Err(error) => self.rest(key, &error),
             }
-            self.schedule(key, now);
         }
         Ok(())
     }

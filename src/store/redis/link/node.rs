@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use redis::ConnectionAddr;
@@ -28,6 +29,9 @@ use crate::{
 /// Stands for the server of any slot that has none, as all have until the layout is known.
 const NOWHERE: usize = 0;
 
+/// How long after refusing a write a server is reported as down.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(2);
+
 pub(super) struct Nodes {
     settings: Arc<Settings>,
     inbox: Inbox,
@@ -47,6 +51,8 @@ pub(super) struct Node {
     pub(super) epoch: u64,
     pub(super) flights: usize,
     pub(super) lacks_script: bool,
+    /// When it last had no memory or replicas for a write.
+    pub(super) refused_write_at: Option<Instant>,
     /// The keys that someone waits for, and the rest, which must not hold them up.
     pub(super) urgent: VecDeque<KeyDigest>,
     pub(super) routine: VecDeque<KeyDigest>,
@@ -187,9 +193,16 @@ impl Nodes {
         }
         self.health.errors.increment(u64::from(matches!(state, State::Down(_))));
         (*old, *epoch) = (state, *epoch + 1);
-        let down = self.all.iter().filter(|node| matches!(node.state, State::Down(_))).count();
-        self.health.set_down(down as u32);
-        self.has_trouble.store(down > 0, Relaxed);
+        self.has_trouble.store(self.first_error().is_some(), Relaxed);
+        self.report_health(Instant::now());
+    }
+
+    pub(super) fn report_health(&mut self, now: Instant) {
+        let is_down = |node: &&Node| {
+            matches!(node.state, State::Down(_))
+                || node.refused_write_at.is_some_and(|at| now < at + REFUSAL_MEMORY)
+        };
+        self.health.set_down(self.all.iter().filter(is_down).count() as u32);
     }
 
     /// Whether no server is worth waiting for.
@@ -223,6 +236,7 @@ impl Node {
             epoch: 0,
             flights: 0,
             lacks_script: false,
+            refused_write_at: None,
             urgent: VecDeque::new(),
             routine: VecDeque::new(),
             keeper: None,

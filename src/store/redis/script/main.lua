@@ -1,9 +1,10 @@
 
 -- Serves each key in turn. The input is in parts: a mode, how many keys in a row it is for, the index
--- at which it ends, and its steps. A key's output is a status and its steps' answers, or an error's text.
+-- at which it ends, and its steps. A key's output is an error's text, or a status and its steps' answers.
+-- The status also says how many values follow, so that nonsense from one key spoils no other's.
 
 local PLAIN, JOURNALED = 0, 1
-local DONE, NOT_RUN, RAN_BEFORE = 0, 1, 2
+local DONE, NOT_RUN, RAN_BEFORE, STATUSES = 0, 1, 2, 3
 
 local function serve(index, last)
   while index <= last do
@@ -72,6 +73,7 @@ local function serve_the_rest()
     else
       recover(first)
     end
+    output[start] = output[start] + (length - start) * STATUSES
   end
 end
 

@@ -125,7 +125,7 @@ function kinds.window()
         unpack_struct(SHORT, value or pack(SHORT, TAG, 0, 0, 0, 0, 0))
       state.closed, state.base, state.first, state.last = 0, 0, 1, 0
     end
-    if tag ~= TAG or state.last - state.first > MAX_CHUNKS then
+    if tag ~= TAG or state.last - state.first > MAX_CHUNKS or state.first > EXACT then
       damaged(limit.field)
     end
     state.first_stored = state.first
