@@ -45,6 +45,8 @@
 //! - `client`: `client::PoliteLayer`, which retries and paces calls to a rate-limited API.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(feature = "client")]
 pub mod client;
 mod clock;
@@ -103,6 +105,7 @@ pub mod service {
 #[cfg(all(
     doctest,
     feature = "axum",
+    feature = "tonic",
     feature = "persist",
     feature = "redis",
     feature = "client",
@@ -111,6 +114,8 @@ pub mod service {
 ))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/client.md")]
+#[doc = include_str!("../docs/from-tower-governor.md")]
+#[doc = include_str!("../docs/grpc.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/lockout.md")]
@@ -118,8 +123,10 @@ pub mod service {
 #[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/plans.md")]
 #[doc = include_str!("../docs/policy-file.md")]
+#[doc = include_str!("../docs/proxies.md")]
 #[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/replies.md")]
 #[doc = include_str!("../docs/servers.md")]
 #[doc = include_str!("../docs/stores.md")]
+#[doc = include_str!("../docs/testing.md")]
 struct Manual;
