@@ -15,14 +15,33 @@ pub struct KeyDigest {
     pub(crate) low: u64,
 }
 
+/// What is kept at an address. It is part of the address, so that a file can be checked against it.
+#[derive(Clone, Copy)]
+pub(crate) enum Mark {
+    /// Nothing that outlasts the process.
+    Passing = 0,
+    Cap = 1,
+    Credits = 2,
+    TopUp = 3,
+    Lock = 4,
+}
+
 impl KeyDigest {
     /// The bits of `high` that say where a key is kept.
     pub(crate) const HOME: u64 = 0xffff;
+    /// The bits of `high` from here up hold the mark of a scope or an address.
+    const MARK_AT: u32 = 61;
 
-    /// The address of this key's state under one limit. It has the key's own home.
+    /// The address of this key's state under one limit. It has the key's home and the scope's mark.
     #[inline]
     pub(crate) fn within(self, scope: KeyDigest) -> KeyDigest {
-        self.with(KeyDigest { high: scope.high & !Self::HOME, ..scope })
+        self.marked(Mark::Passing).with(KeyDigest { high: scope.high & !Self::HOME, ..scope })
+    }
+
+    #[inline]
+    pub(crate) fn marked(self, mark: Mark) -> KeyDigest {
+        let unmarked = self.high & ((1 << Self::MARK_AT) - 1);
+        KeyDigest { high: unmarked | (mark as u64) << Self::MARK_AT, ..self }
     }
 
     /// Stands for the pair. The two must be digests of things that can never be the same.

@@ -83,6 +83,18 @@ fn refusal_is_one_event_that_support_can_find() {
 }
 
 #[test]
+fn refused_reservation_names_the_caller_wherever_the_meter_has_gone() {
+    let limit = SlidingWindow::new(5, HOUR).metered();
+    let layer = RateLimitLayer::builder(account().loggable()).limit(limit).build().unwrap();
+    let request = request().extension(Account("acme")).header("x-request-id", "abc");
+    let layers = (RequestIdLayer::new().trust_incoming(), layer);
+    let call = in_flight::InFlight::start(&layers, request).unwrap();
+    let event = &events(|| assert!(call.reserve(6).is_err()))[0];
+    let seen = ["request_id", "account", "address"].map(|field| &event[field]);
+    assert_eq!(seen, ["abc", "acme", "192.0.2.1"]);
+}
+
+#[test]
 fn lock_is_a_warning_and_its_refusals_name_the_address() {
     let api = lockout(&ManualClock::new(), 1).build().unwrap().layer(Api::default());
     let events = events(|| _ = api.admits(2, keyed("wrong")));
@@ -239,6 +251,12 @@ fn shadow_lockout_reports_what_it_would_refuse() {
     let events = events(|| assert_eq!(api.statuses([keyed("wrong"), keyed("valid")]), [401, 200]));
     assert_eq!(messages_at("WARN", &events), ["address would be locked out"]);
     assert_eq!(messages_at("INFO", &events), ["request would be refused"]);
+}
+
+#[test]
+fn plan_is_named_even_if_the_policy_has_only_a_default() {
+    let api = limited(once_for(Key::global()).plan_by(|_| Some("pro")));
+    assert_eq!(events(|| _ = api.ask(request()))[0]["plan"], "pro");
 }
 
 #[test]

@@ -49,6 +49,16 @@ impl ClientAddr {
         }
     }
 
+    /// What is said of a wider network would hold only for the first client in it.
+    pub(crate) fn check_is_one_client(self, prefix: u8) -> Result<(), String> {
+        match self.0 {
+            Repr::V6(network) if network.prefix_len() < prefix => {
+                Err(format!("{self} is wider than the /{prefix} that counts as one client"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     #[inline]
     pub(crate) fn with_bytes<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
         match self.0 {

@@ -68,6 +68,17 @@ impl<'a> KeyValue<'a> {
         matches!(&self.0, Value::Text(text) if text.is_empty())
     }
 
+    pub(crate) fn check_is_one_caller(&self, ipv6_prefix: u8) -> Result<(), String> {
+        match &self.0 {
+            Value::Address(address) => address.check_is_one_client(ipv6_prefix),
+            Value::Parts(parts) => {
+                parts.iter().try_for_each(|part| part.check_is_one_caller(ipv6_prefix))
+            }
+            Value::Fallback(value) => value.check_is_one_caller(ipv6_prefix),
+            _ => Ok(()),
+        }
+    }
+
     /// IPv6 addresses are first grouped by `ipv6_prefix`.
     #[inline(always)]
     pub(crate) fn digest(&self, digester: &Digester, ipv6_prefix: u8) -> KeyDigest {

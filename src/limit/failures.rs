@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     BuildError, KeyDigest,
+    digest::Mark,
     error::checked_period,
     time::{Micros, Tick},
 };
@@ -76,7 +77,7 @@ impl FailureRule {
             return Err(BuildError::new("double_cooldown_up_to", problem));
         }
         Ok(Self {
-            scope,
+            scope: scope.marked(Mark::Lock),
             window: Window::new(failures, window, ("failures count", "failures window"))?,
             cooldown: checked_period("cooldown", cooldown)?,
             cap: cap.map(|cap| checked_period("double_cooldown_up_to", cap)).transpose()?,

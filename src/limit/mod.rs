@@ -40,6 +40,9 @@ use crate::{
 /// The largest count, burst or balance: the most that the IETF header fields can carry.
 pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
 
+/// Usage stops here, so that no overdraft can overflow a sum of counts.
+pub(crate) const MAX_USED: u64 = 2 * MAX_COUNT;
+
 /// A time, and where one key's months begin.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Moment {
@@ -105,10 +108,9 @@ pub(crate) fn checked_count(setting: &'static str, count: u64) -> Result<u64, Bu
     Ok(count)
 }
 
-/// Stops at twice the largest limit, so that no overdraft can overflow a sum of counts.
 #[inline]
 fn add_units(used: u64, cost: u64) -> u64 {
-    used.saturating_add(cost).min(2 * MAX_COUNT)
+    used.saturating_add(cost).min(MAX_USED)
 }
 
 /// Writes `period` in the largest unit that leaves no fraction: `3600s`, `50ms`.

@@ -1,15 +1,10 @@
 //! The settings that all kinds of limit share, and checking a limit into a [`Rule`].
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-
 use super::{
     Class, Concurrency, Credits, FixedWindow, Rule, SlidingWindow, TokenBucket, UsageCap,
     statuses::Statuses,
 };
 use crate::{BuildError, KeyDigest, error::checked_name};
-
-/// What a route may have that a name in a header may not.
-const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b',').add(b';').add(b'%');
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Options {
@@ -118,9 +113,7 @@ impl Limit {
         let name = match (&options.name, route) {
             (Some(name), _) => checked_name("limit name", name.clone())?,
             // A customer has one balance, whichever route spends it.
-            (None, Some(route)) if class != Class::Credits => {
-                format!("{} {}", utf8_percent_encode(route, NOT_IN_NAMES), terms.shape)
-            }
+            (None, Some(route)) if class != Class::Credits => format!("{route} {}", terms.shape),
             (None, _) => terms.shape.clone(),
         };
         let refund_on = match &options.refund_on {
@@ -129,7 +122,7 @@ impl Limit {
             None => Statuses::default(),
         };
         Ok(Rule {
-            scope: scope(&format!("{name}/{}", terms.shape)),
+            scope: scope(&format!("{name}/{}", terms.shape)).marked(class.mark()),
             name,
             terms,
             class,

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     KeyDigest,
+    digest::Mark,
     time::{Micros, Tick},
 };
 
@@ -270,6 +271,14 @@ impl Class {
     #[inline]
     pub(crate) fn is_durable(self) -> bool {
         matches!(self, Self::Cap | Self::Credits)
+    }
+
+    pub(super) fn mark(self) -> Mark {
+        match self {
+            Self::Rate | Self::Concurrency => Mark::Passing,
+            Self::Cap => Mark::Cap,
+            Self::Credits => Mark::Credits,
+        }
     }
 }
 

@@ -11,15 +11,17 @@ use std::sync::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Account, Admission, Allowance, Context, Direct, LimiterBuilder, Order, Permit, Policy, RuleSet,
-    builder::Alone, rulebook::Rulebook,
+    Admission, Allowance, Context, LimiterBuilder, Order, Permit, Policy, RuleSet,
+    builder::Alone,
+    caller::{Direct, Remembered},
+    rulebook::Rulebook,
 };
 use crate::{
     BuildError, KeyDigest, KeyValue, Refusal, Store, StoreError, TopUp, TopUpError,
     decision::Answer,
     key::Endpoint,
     limit::{Class, Moment, Rule},
-    reply::{Subject, Voice},
+    reply::Voice,
     store::Namespace,
 };
 
@@ -197,7 +199,7 @@ impl Limiter {
         let digest = self.shared.context.digest(&key);
         let subject = || Direct {
             digest,
-            account: self.shared.context.traits.keys_are_loggable.then_some(Account::Key(&key)),
+            account: self.shared.context.traits.keys_are_loggable.then_some(&key),
         };
         match self.simple_rules() {
             Some(set) => Answer::Now(match set.charge_simply(digest, now, cost, None) {
@@ -222,11 +224,9 @@ impl Limiter {
                     Answer::Now(set.conclude(order, ruling, subject).map(permit))
                 }
                 Answer::Later(ruling) => {
-                    let (set, account) = (Arc::clone(set), subject.account().map(Account::Text));
+                    let (set, caller) = (Arc::clone(set), Remembered::of(subject));
                     Answer::Later(Box::pin(async move {
-                        let ruling = ruling.await;
-                        set.conclude(order, ruling, &Direct { digest: order.key, account })
-                            .map(permit)
+                        set.conclude(order, ruling.await, &caller).map(permit)
                     }))
                 }
             }

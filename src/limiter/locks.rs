@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    ClientAddr, KeyDigest, Store, StoreError,
+    BuildError, ClientAddr, KeyDigest, Store, StoreError,
     clock::Clock,
     decision::{Answer, Footing},
     limit::{Access, Change, FailureRule},
     log_budget::LogBudget,
     metrics::{self, Counter},
-    store::Namespace,
+    store::{Namespace, Placement},
     time::{CENTURY, Micros, Now, SECOND, Tick, micros, whole_seconds},
 };
 
@@ -52,15 +52,18 @@ pub struct Lock {
 }
 
 impl Locks {
+    /// `rule` is given the scope of its records.
     pub(crate) fn new(
-        namespace: Namespace,
-        rule: FailureRule,
+        placement: Placement,
+        rule: impl FnOnce(KeyDigest) -> Result<FailureRule, BuildError>,
         ipv6_prefix: u8,
         is_shadow: bool,
-    ) -> Self {
+    ) -> Result<Self, BuildError> {
+        let namespace = placement.build()?;
+        let rule = rule(namespace.scope("lockout"))?;
         let (warnings, earned) =
             (LogBudget::new(10, SECOND), metrics::locks(namespace.name.as_deref()));
-        Self(Arc::new(Shared { namespace, rule, ipv6_prefix, is_shadow, warnings, earned }))
+        Ok(Self(Arc::new(Shared { namespace, rule, ipv6_prefix, is_shadow, warnings, earned })))
     }
 
     /// Every lock in force, by address.
@@ -72,7 +75,7 @@ impl Locks {
     }
 
     /// Locks `address` for `duration` (at most a century), in place of any lock it has.
-    /// Trusted and exempt addresses are let in all the same.
+    /// Trusted and exempt addresses are let in all the same. A network of several clients is an error.
     pub async fn set(
         &self,
         address: impl Into<ClientAddr>,
@@ -163,6 +166,7 @@ impl Locks {
         now: Now,
         change: Change,
     ) -> Result<(), StoreError> {
+        address.check_is_one_client(self.0.ipv6_prefix).map_err(StoreError)?;
         let address = address.grouped(self.0.ipv6_prefix);
         let address = (self.digest(address), address);
         self.0.namespace.change_record(address, &self.0.rule, now, change).await

@@ -2,6 +2,7 @@
 
 mod allowance;
 mod builder;
+mod caller;
 mod handle;
 mod locks;
 mod meter;
@@ -26,12 +27,8 @@ pub(crate) use self::{
     rulebook::Rulebook,
     tab::{OpenTab, Outcome},
 };
-use crate::{
-    ClientAddr, KeyDigest, KeyValue, RequestId,
-    limit::Moment,
-    reply::{Subject, Voice},
-    store::Namespace,
-};
+pub(crate) use crate::store::Placement;
+use crate::{KeyDigest, KeyValue, limit::Moment, reply::Voice, store::Namespace};
 
 /// The part of a limiter that stays when its policy is replaced.
 #[derive(Debug)]
@@ -59,38 +56,5 @@ impl Context {
     #[inline]
     fn now(&self, billing_day: Option<u8>) -> Moment {
         Moment::new(self.namespace.clock.now(), billing_day)
-    }
-}
-
-/// A caller that is known only by its key, with no request at hand.
-struct Direct<'a> {
-    digest: KeyDigest,
-    account: Option<Account<'a>>,
-}
-
-/// A key that may be logged. It is copied only to outlast a wait.
-enum Account<'a> {
-    Key(&'a KeyValue<'a>),
-    Text(String),
-}
-
-impl Subject for Direct<'_> {
-    fn request_id(&self) -> Option<RequestId> {
-        RequestId::current()
-    }
-
-    fn address(&self) -> Option<ClientAddr> {
-        None
-    }
-
-    fn account(&self) -> Option<String> {
-        self.account.as_ref().map(|account| match account {
-            Account::Key(key) => key.reveal(),
-            Account::Text(text) => text.clone(),
-        })
-    }
-
-    fn key(&self) -> Option<KeyDigest> {
-        Some(self.digest)
     }
 }

@@ -58,6 +58,7 @@ impl Overrides {
             if account.is_empty() {
                 return Err(invalid(format!("one of {limit:?} has an empty account")));
             }
+            account.check_is_one_caller(context.traits.ipv6_prefix).map_err(invalid)?;
             let counts = accounts.entry(context.digest(&account)).or_default();
             if counts.iter().any(|(known, _)| known == name) {
                 return Err(invalid(format!("an account has two for {limit:?}")));

@@ -55,8 +55,7 @@ impl Plan {
 
 /// Plans by name, and a default for callers who have no plan or an unknown one.
 ///
-/// It is given to a builder, and can be [replaced](crate::Limiter::replace) while serving. With the
-/// `serde` feature it can be read from a file.
+/// It is given to a builder, and can be [replaced](crate::Limiter::replace) while serving.
 ///
 /// ```
 /// use std::time::Duration;
@@ -64,6 +63,20 @@ impl Plan {
 ///
 /// let hourly = |count| Plan::new().limit(SlidingWindow::new(count, Duration::from_secs(3_600)));
 /// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
+/// ```
+///
+/// With the `serde` feature it can be read from a file. `docs/policy-file.md` lists every field.
+///
+/// ```toml
+/// [plans.pro]
+/// limits = [{ name = "hourly", kind = "sliding-window", count = 10_000, per = "1h" }]
+/// routes."GET /search" = [{ kind = "token-bucket", count = 5, per = "1s" }]
+///
+/// [overrides]
+/// acme = { hourly = 500 }
+///
+/// [default]
+/// limits = [{ name = "hourly", kind = "sliding-window", count = 100, per = "1h" }]
 /// ```
 #[derive(Clone)]
 #[must_use]

@@ -184,7 +184,8 @@ impl RuleSet {
         self.count_admission(&report.spared);
         let tab = self.needs_tab.then(|| {
             self.note_spared(&self.rules, &report, now, subject);
-            OpenTab::new(Arc::clone(self), key, Moment { tick: stamp, ..now }, cost, &report)
+            let order = Order { key, now: Moment { tick: stamp, ..now }, cost };
+            OpenTab::new(Arc::clone(self), order, &report, subject)
         });
         Ok(Admission { stamp, tab, standings: report.standings, unix })
     }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use hashbrown::HashMap;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::{Context, Plan, Policy, RuleSet, overrides::Overrides};
 use crate::{
@@ -14,6 +15,9 @@ use crate::{
     key::{Endpoint, Route, RouteTable},
     limit::{Class, Rule},
 };
+
+/// What a route may have that a name in a header may not.
+const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b',').add(b';').add(b'%');
 
 #[derive(Debug)]
 pub(crate) struct Rulebook {
@@ -159,9 +163,9 @@ impl Compiler<'_> {
 
     fn rule(&self, limit: &Limit, route: Option<&Route>) -> Result<Arc<Rule>, BuildError> {
         let namespace = &self.context.namespace;
-        let rule = limit.to_rule(route.map(Route::to_string).as_deref(), |identity| {
-            namespace.scope(identity)
-        })?;
+        let route =
+            route.map(|route| utf8_percent_encode(&route.to_string(), NOT_IN_NAMES).to_string());
+        let rule = limit.to_rule(route.as_deref(), |identity| namespace.scope(identity))?;
         if rule.class.is_durable() && !namespace.is_store_chosen {
             let problem = format!(
                 "a restart would erase {:?}; name a store with `.store(..)`: a FileStore, a RedisStore, or a MemoryStore if that is acceptable",

@@ -2,13 +2,13 @@
 
 use std::{mem, sync::Arc};
 
-use http::{Extensions, HeaderMap, Response, StatusCode, response::Parts};
+use http::{Extensions, HeaderMap, Response, response::Parts};
 use parking_lot::Mutex;
 
 use super::{Lockout, gate::Pass, marker::Listeners, proofs::Claim};
 use crate::{
     ClientAddr,
-    reply::{BodyGuard, GrpcCode, Guard, Status},
+    reply::{BodyGuard, Guard, Status},
     time::Tick,
 };
 
@@ -26,14 +26,6 @@ pub(super) struct Held {
     lockout: Arc<Lockout>,
     claim: Option<Claim>,
     pass: Mutex<Option<Pass>>,
-}
-
-#[derive(Clone, Copy)]
-enum Verdict {
-    Accepted,
-    Failed,
-    /// Neither, such as a 404 or a 500.
-    Unclear,
 }
 
 impl Attempt {
@@ -68,22 +60,18 @@ impl Attempt {
     pub(super) fn ignores<B>(&self, response: &Response<B>) -> bool {
         self.held.is_none()
             && self.lockout.also_fails.is_empty()
-            && matches!(Status::of(response), Status::Http(status) if status != StatusCode::UNAUTHORIZED)
+            && Status::of(response).is_some_and(|status| status != Status::UNAUTHORIZED)
     }
 
-    /// Goes by the response alone: tonic answers in gRPC whatever content type was sent.
     #[inline(never)]
     pub(super) fn on_response<B>(mut self, response: &mut Response<B>) -> Option<Guard> {
-        let status = Status::of(response);
-        let is_failure =
-            response.status() == StatusCode::UNAUTHORIZED || self.fails_by_predicate(response);
-        self.record(match status {
-            _ if is_failure => Verdict::Failed,
-            Status::Grpc(code) => Verdict::of_grpc(code),
-            Status::Http(status) if status.is_success() => Verdict::Accepted,
-            Status::Http(_) | Status::InTrailers => Verdict::Unclear,
-        });
-        (matches!(status, Status::InTrailers) && !is_failure).then(|| Guard::new(self))
+        let status = if self.fails_by_predicate(response) {
+            Some(Status::UNAUTHORIZED)
+        } else {
+            Status::of(response)
+        };
+        self.record(status);
+        status.is_none().then(|| Guard::new(self))
     }
 
     /// Predicates take a response's head, which can be had only by taking the response apart.
@@ -105,14 +93,15 @@ impl Attempt {
 
     #[cold]
     pub(super) fn on_error<E: 'static>(mut self, error: &E) {
-        self.record(GrpcCode::of_error(error).map_or(Verdict::Unclear, Verdict::of_grpc));
+        self.record(Some(Status::of_error(error)));
     }
 
-    fn record(&mut self, verdict: Verdict) {
+    /// Frees the slot. A status that is neither a success nor a failure, such as a 404, does no more.
+    fn record(&mut self, status: Option<Status>) {
         let (lockout, held) = (&self.lockout, self.held.take());
-        match (verdict, self.claim) {
-            (Verdict::Accepted, Some(claim)) => lockout.proofs.insert(claim),
-            (Verdict::Failed, claim) => {
+        match (status, self.claim) {
+            (Some(status), Some(claim)) if status.is_success() => lockout.proofs.insert(claim),
+            (Some(Status::UNAUTHORIZED), claim) => {
                 claim.inspect(|&claim| lockout.proofs.remove(claim));
                 // The slot is freed only afterwards, so that the next in the queue meets the new count.
                 lockout.locks.count_failure(self.address, self.admitted, held);
@@ -124,7 +113,7 @@ impl Attempt {
 
 impl BodyGuard for Attempt {
     fn on_trailers(&mut self, trailers: &HeaderMap) {
-        self.record(GrpcCode::of(trailers).map_or(Verdict::Unclear, Verdict::of_grpc));
+        self.record(Status::of_trailers(trailers));
     }
 }
 
@@ -135,15 +124,5 @@ impl Held {
         }
         let pass = self.pass.lock().take();
         drop(pass);
-    }
-}
-
-impl Verdict {
-    fn of_grpc(code: GrpcCode) -> Self {
-        match code {
-            GrpcCode::OK => Self::Accepted,
-            GrpcCode::UNAUTHENTICATED => Self::Failed,
-            _ => Self::Unclear,
-        }
     }
 }

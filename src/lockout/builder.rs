@@ -13,7 +13,8 @@ use super::{
 };
 use crate::{
     BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
-    key::Exemptions, limit::FailureRule, metrics::Decisions, reply::Voice, store::Placement,
+    error::checked_period, key::Exemptions, limit::FailureRule, limiter::Placement,
+    metrics::Decisions, reply::Voice,
 };
 
 /// Builds a [`LockoutLayer`].
@@ -23,6 +24,7 @@ pub struct LockoutBuilder {
     failures: (u64, Duration),
     cooldown: Duration,
     cap: Option<Duration>,
+    auth_time: Duration,
     credential: Result<Credential, BuildError>,
     also_fails: Vec<IsFailure>,
     is_shadow: bool,
@@ -38,6 +40,7 @@ impl LockoutBuilder {
             failures: (10, Duration::from_secs(60)),
             cooldown: Duration::from_secs(300),
             cap: None,
+            auth_time: Duration::from_secs(1),
             credential: Ok(Credential::UsualHeaders),
             also_fails: Vec::new(),
             is_shadow: false,
@@ -72,6 +75,14 @@ impl LockoutBuilder {
     /// Treats every request as a different guess: for login forms, whose credential is in the body.
     pub fn for_login(self) -> Self {
         Self { credential: Ok(Credential::Unseen), ..self }
+    }
+
+    /// Sets the longest that auth takes to refuse a credential. The default is 1 second.
+    ///
+    /// An unproven credential holds back other guesses from its address for that long at most, so
+    /// that slow handlers do not. Raise it for a password hash that can be slower under load.
+    pub fn auth_time(self, auth_time: Duration) -> Self {
+        Self { auth_time, ..self }
     }
 
     /// Also counts responses for which `is_failure` is true. Each call adds a predicate.
@@ -129,18 +140,18 @@ impl LockoutBuilder {
     /// Checks the settings and makes the Layer and its state.
     pub fn build(self) -> Result<LockoutLayer, BuildError> {
         let resolver = self.client_ip.build()?;
-        let namespace = self.placement.build()?;
-        let rule =
-            FailureRule::new(namespace.scope("lockout"), self.failures, self.cooldown, self.cap)?;
-        let voice = Voice::new(namespace.name.clone(), Headers::none(), self.replies)?;
-        let decisions = Decisions::new(namespace.name.as_deref(), "lockout");
-        let locks = Locks::new(namespace, rule, resolver.ipv6_prefix, self.is_shadow);
+        let name = self.placement.name.clone();
+        let rule = |scope| FailureRule::new(scope, self.failures, self.cooldown, self.cap);
+        let locks = Locks::new(self.placement, rule, resolver.ipv6_prefix, self.is_shadow)?;
+        let decisions = Decisions::new(name.as_deref(), "lockout");
+        let voice = Voice::new(name, Headers::none(), self.replies)?;
+        let slot_lifetime = checked_period("auth_time", self.auth_time)?;
         let lockout = Lockout {
             resolver,
             exemptions: self.exemptions.build()?,
             guesses: Guesses::new(self.credential?),
             also_fails: self.also_fails,
-            gate: Arc::new(Gate::new(locks.clone())),
+            gate: Arc::new(Gate::new(locks.clone(), slot_lifetime)),
             proofs: Proofs::new(),
             locks,
             voice,

@@ -18,8 +18,6 @@ use crate::{
     time::{Micros, SECOND, Tick},
 };
 
-/// A verdict that takes longer is a slow handler's, and should not hold up the address.
-const SLOT_LIFETIME: Micros = SECOND;
 const MAX_QUEUE: usize = 1_024;
 const MAX_QUEUE_TIME: Micros = 10 * SECOND;
 const SHARDS: usize = 64;
@@ -29,6 +27,8 @@ const CROWDED: Barred = Barred::locked(SECOND);
 
 pub(super) struct Gate {
     locks: Locks,
+    /// A verdict that takes longer is a slow handler's, and should not hold up the address.
+    slot_lifetime: Micros,
     /// An address has a lane only while it has a request in the gate.
     shards: [Mutex<Shard>; SHARDS],
 }
@@ -113,8 +113,8 @@ struct OpenLane<'a> {
 }
 
 impl Gate {
-    pub(super) fn new(locks: Locks) -> Self {
-        Self { locks, shards: std::array::from_fn(|_| Mutex::default()) }
+    pub(super) fn new(locks: Locks, slot_lifetime: Micros) -> Self {
+        Self { locks, slot_lifetime, shards: std::array::from_fn(|_| Mutex::default()) }
     }
 
     pub(super) fn enter(
@@ -193,7 +193,7 @@ impl OpenLane<'_> {
         // Joining renews a slot, so an old one takes no more while others wait for it to end.
         let can_join = |slot: &Slot| {
             slot.credential == credential
-                && (queue.is_empty() || self.now.since(slot.opened_at) < SLOT_LIFETIME)
+                && (queue.is_empty() || self.now.since(slot.opened_at) < self.gate.slot_lifetime)
         };
         let shared = credential.and_then(|_| slots.iter().position(can_join));
         if shared.is_none() {
@@ -212,7 +212,7 @@ impl OpenLane<'_> {
         let newest = slots.len() - 1;
         let slot = &mut slots[shared.unwrap_or(newest)];
         slot.holders += 1;
-        slot.expires_at = self.now.plus(SLOT_LIFETIME);
+        slot.expires_at = self.now.plus(self.gate.slot_lifetime);
         Some(Ok(Pass { gate: Arc::clone(self.gate), address: self.address, slot: slot.id }))
     }
 
@@ -271,7 +271,7 @@ impl Turn {
         let is_renewed = gate.with_lane(*address, None, |open| {
             let slot = open.lane.slots.iter_mut().find(|it| it.id == *slot);
             let slot = slot.filter(|_| matches!(open.access, Access::Open { .. }));
-            slot.map(|slot| slot.expires_at = open.now.plus(SLOT_LIFETIME)).is_some()
+            slot.map(|slot| slot.expires_at = open.now.plus(gate.slot_lifetime)).is_some()
         });
         if is_renewed {
             Entry::Now(Ok(self.pass))

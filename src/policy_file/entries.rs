@@ -9,6 +9,17 @@ use serde::{
 
 pub(super) struct Entries<K, V>(pub(super) Vec<(K, V)>);
 
+pub(super) trait EntryKey: Clone + Eq + Hash {
+    /// How an error refers to it.
+    fn mention(&self) -> String;
+}
+
+impl EntryKey for String {
+    fn mention(&self) -> String {
+        format!("{self:?}")
+    }
+}
+
 impl<K, V> Default for Entries<K, V> {
     fn default() -> Self {
         Self(Vec::new())
@@ -17,7 +28,7 @@ impl<K, V> Default for Entries<K, V> {
 
 impl<'de, K, V> Deserialize<'de> for Entries<K, V>
 where
-    K: Deserialize<'de> + Clone + Eq + Hash + fmt::Display,
+    K: Deserialize<'de> + EntryKey,
     V: Deserialize<'de>,
 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -29,7 +40,7 @@ struct Table<K, V>(PhantomData<(K, V)>);
 
 impl<'de, K, V> Visitor<'de> for Table<K, V>
 where
-    K: Deserialize<'de> + Clone + Eq + Hash + fmt::Display,
+    K: Deserialize<'de> + EntryKey,
     V: Deserialize<'de>,
 {
     type Value = Entries<K, V>;
@@ -42,7 +53,7 @@ where
         let (mut entries, mut seen) = (Vec::new(), HashSet::new());
         while let Some(key) = map.next_key::<K>()? {
             if !seen.insert(key.clone()) {
-                return Err(Error::custom(format_args!("\"{key}\" is listed twice")));
+                return Err(Error::custom(format_args!("{} is listed twice", key.mention())));
             }
             entries.push((key, map.next_value()?));
         }

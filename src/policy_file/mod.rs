@@ -6,9 +6,10 @@
 mod entries;
 mod limit;
 
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Deserializer};
 
-use self::entries::Entries;
+use self::entries::{Entries, EntryKey};
 use crate::{ClientAddr, Limit, Plan, Policy, key::Route};
 
 #[derive(Deserialize)]
@@ -18,7 +19,7 @@ struct PolicyFields {
     #[serde(default)]
     plans: Entries<String, Plan>,
     #[serde(default)]
-    overrides: Entries<String, Counts>,
+    overrides: Entries<Account, Counts>,
 }
 
 #[derive(Deserialize)]
@@ -31,6 +32,11 @@ struct PlanFields {
     #[serde(default)]
     unlimited: bool,
 }
+
+/// The text of a key, which may be a credential.
+#[derive(Clone, Deserialize, PartialEq, Eq, Hash)]
+#[serde(try_from = "String")]
+struct Account(String);
 
 /// One account's overrides.
 struct Counts(Entries<String, u64>);
@@ -58,7 +64,7 @@ impl<'de> Deserialize<'de> for Policy {
         for (name, plan) in plans.0 {
             policy = policy.plan(name, plan);
         }
-        for (account, counts) in overrides.0 {
+        for (Account(account), counts) in overrides.0 {
             for (limit, count) in counts.0.0 {
                 // A file has only text, and an address is never the same key as its text.
                 if let Ok(address) = account.parse::<ClientAddr>() {
@@ -101,9 +107,26 @@ impl TryFrom<String> for RouteName {
     }
 }
 
-impl std::fmt::Display for RouteName {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
+impl TryFrom<String> for Account {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.parse::<Ipv4Net>() {
+            Ok(range) => Err(format!("{range} is a range, and an override is for one address")),
+            Err(_) => Ok(Self(text)),
+        }
+    }
+}
+
+impl EntryKey for RouteName {
+    fn mention(&self) -> String {
+        self.0.mention()
+    }
+}
+
+impl EntryKey for Account {
+    fn mention(&self) -> String {
+        "an account".into()
     }
 }
 

@@ -66,7 +66,7 @@ impl RateLimit {
             return Ok(None);
         }
         match self.key.plain_header(request.headers()) {
-            Some(text) => Ok(Some(self.limiter.store().digester().text(text))),
+            Some(text) => Ok(Some(self.limiter.digest(text))),
             None => self.digest(request),
         }
     }

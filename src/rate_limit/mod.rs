@@ -2,6 +2,8 @@
 
 mod admit;
 mod builder;
+#[cfg(feature = "axum")]
+mod extract;
 mod future;
 mod receipt;
 mod service;

@@ -1,13 +1,13 @@
 //! What a Layer does with an admitted request's response.
 
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Response};
 use http_body::Body;
 
 use crate::{
     KeyDigest, Refusal,
     decision::Standings,
     limiter::{OpenTab, Outcome, SetRef},
-    reply::{BodyGuard, GrpcCode, Guard, Prepared, Snapshot, Status},
+    reply::{BodyGuard, Guard, Prepared, Snapshot, Status},
     time::{Micros, Tick},
 };
 
@@ -59,13 +59,10 @@ impl Receipt {
         None
     }
 
-    /// An error that is no gRPC status is the server's own failure.
     #[cold]
     pub(super) fn on_error<E: 'static>(&mut self, error: &E) {
         if let Some(Errand::Settle(settlement)) = self.errand.take().as_deref() {
-            let status = GrpcCode::of_error(error)
-                .map_or(StatusCode::INTERNAL_SERVER_ERROR.as_u16(), GrpcCode::http_status);
-            settlement.tab.set_outcome(Outcome::Status(status));
+            settlement.tab.set_outcome(Outcome::Status(Status::of_error(error).0));
         }
     }
 
@@ -90,9 +87,8 @@ impl Settlement {
     ) -> Option<Guard> {
         let outcome = match Status::of(response) {
             _ if by_layer == Some(true) => self.if_refused,
-            Status::Http(status) => Outcome::Status(status.as_u16()),
-            Status::Grpc(code) => Outcome::Status(code.http_status()),
-            Status::InTrailers => Outcome::Unknown,
+            Some(Status(status)) => Outcome::Status(status),
+            None => Outcome::Unknown,
         };
         self.tab.set_outcome(outcome);
 
@@ -120,8 +116,8 @@ impl Settlement {
 
 impl BodyGuard for OpenTab {
     fn on_trailers(&mut self, trailers: &HeaderMap) {
-        if let Some(code) = GrpcCode::of(trailers) {
-            self.set_outcome(Outcome::Status(code.http_status()));
+        if let Some(Status(status)) = Status::of_trailers(trailers) {
+            self.set_outcome(Outcome::Status(status));
         }
     }
 }

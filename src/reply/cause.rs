@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use super::GrpcCode;
+use super::grpc::GrpcCode;
 use crate::{
     decision::Obstacle,
     limit::Class,

@@ -1,7 +1,7 @@
 //! The little of gRPC that a refusal and a verdict need, so that neither depends on tonic.
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::{Cause, decimal::decimal};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     time::{MILLISECOND, Micros, SECOND},
 };
 
-const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
@@ -18,16 +18,14 @@ const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 pub(crate) struct GrpcCode(pub(super) u16);
 
 impl GrpcCode {
-    pub(crate) const OK: Self = Self(0);
     pub(crate) const INVALID_ARGUMENT: Self = Self(3);
     pub(crate) const RESOURCE_EXHAUSTED: Self = Self(8);
     pub(crate) const INTERNAL: Self = Self(13);
     pub(crate) const UNAVAILABLE: Self = Self(14);
-    pub(crate) const UNAUTHENTICATED: Self = Self(16);
 
     /// The status in a response's headers or trailers.
     #[inline]
-    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+    pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
         static NAME: HeaderName = STATUS;
         let line = match header_scan::lines(headers, &NAME) {
             Lines::None => return None,
@@ -39,7 +37,7 @@ impl GrpcCode {
 
     /// The status that tonic will make of `error`: that of a `Status` anywhere in its sources.
     #[cfg(feature = "tonic")]
-    pub(crate) fn of_error<E: 'static>(error: &E) -> Option<Self> {
+    pub(super) fn of_error<E: 'static>(error: &E) -> Option<Self> {
         use std::{any::Any, error::Error};
 
         let error: &dyn Any = error;
@@ -53,12 +51,12 @@ impl GrpcCode {
     }
 
     #[cfg(not(feature = "tonic"))]
-    pub(crate) fn of_error<E>(_: &E) -> Option<Self> {
+    pub(super) fn of_error<E>(_: &E) -> Option<Self> {
         None
     }
 
     /// As `google.rpc.Code` maps them.
-    pub(crate) fn http_status(self) -> u16 {
+    pub(super) fn http_status(self) -> u16 {
         const BY_CODE: [u16; 17] =
             [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
         BY_CODE.get(usize::from(self.0)).copied().unwrap_or(500)
@@ -124,34 +122,5 @@ impl Proto {
     fn varint(mut self, value: u64) -> Self {
         leb128::write::unsigned(&mut self.0, value).expect("a Vec takes any write");
         self
-    }
-}
-
-/// How a call has gone, as far as its response's head tells.
-#[derive(Clone, Copy)]
-pub(crate) enum Status {
-    Http(StatusCode),
-    Grpc(GrpcCode),
-    /// A gRPC call has begun, and its status will come at the end.
-    InTrailers,
-}
-
-impl Status {
-    #[inline(always)]
-    pub(crate) fn of<B>(response: &Response<B>) -> Self {
-        static NAMES: [HeaderName; 2] = [CONTENT_TYPE, STATUS];
-        match header_scan::lines_of_both(response.headers(), &NAMES[0], &NAMES[1]) {
-            (Lines::None, Lines::None) => Self::Http(response.status()),
-            (Lines::One(content_type), Lines::None) if !is_grpc(content_type) => {
-                Self::Http(response.status())
-            }
-            _ => Self::of_grpc(response.headers()).unwrap_or(Self::Http(response.status())),
-        }
-    }
-
-    #[inline(never)]
-    fn of_grpc(headers: &HeaderMap) -> Option<Self> {
-        let is_grpc = || headers.get(CONTENT_TYPE).is_some_and(is_grpc);
-        GrpcCode::of(headers).map(Self::Grpc).or_else(|| is_grpc().then_some(Self::InTrailers))
     }
 }

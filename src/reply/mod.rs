@@ -7,6 +7,7 @@ mod grpc;
 mod headers;
 mod problem;
 mod refusal;
+mod status;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod store_error;
 mod voice;
@@ -16,8 +17,8 @@ pub use self::{
 };
 pub(crate) use self::{
     body::{BodyGuard, Guard},
-    grpc::{GrpcCode, Status},
     headers::{Prepared, Snapshot},
     refusal::{Breach, Rejection},
+    status::Status,
     voice::{Subject, Voice},
 };

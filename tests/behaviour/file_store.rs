@@ -256,6 +256,36 @@ async fn damaged_file_is_refused_untouched_or_still_has_everything() {
     assert!(refused > 10);
 }
 
+#[tokio::test]
+async fn record_of_the_wrong_kind_or_out_of_range_is_damage_whatever_the_checksums_say() {
+    use redb::ReadableTable;
+
+    let huge = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
+    // The tag of the record to replace, which is 1 for a cap and 2 for credits, and its new bytes.
+    let cases: [(u8, &[&[u8]]); 5] = [
+        (1, &[&[2, 5, 0]]),
+        (2, &[&[3]]),
+        (1, &[&[1, 0], &huge, &[0]]),
+        (2, &[&[2], &huge, &[0]]),
+        (2, &[&[2, 0], &huge]),
+    ];
+    for (tag, bytes) in cases {
+        let folder = tempdir().unwrap();
+        write_usage(&file_in(&folder)).await;
+        let database = redb::Database::open(file_in(&folder)).unwrap();
+        let transaction = database.begin_write().unwrap();
+        let mut records =
+            transaction.open_table(redb::TableDefinition::<u128, &[u8]>::new("records")).unwrap();
+        let row = records.iter().unwrap().map(Result::unwrap).find(|row| row.1.value()[0] == tag);
+        let id = row.map(|(id, _)| id.value()).unwrap();
+        records.insert(id, &bytes.concat()[..]).unwrap();
+        drop(records);
+        transaction.commit().unwrap();
+        drop(database);
+        assert_refused_and_untouched(&file_in(&folder), "a record cannot be read");
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn path_that_is_no_regular_file_is_not_replaced() {

@@ -181,6 +181,18 @@ async fn slot_is_freed_by_a_drop_or_after_a_second() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn slow_auth_holds_guesses_back_for_the_time_that_it_is_given() {
+    let clock = ManualClock::new();
+    let (api, auth) = guarded(lockout(&clock, 2).auth_time(5 * SECOND), HOUR);
+    let _calls: Vec<_> = keys("wrong", 9).map(|request| spawn(&api, request)).collect();
+    for (wait, reached) in [(0, 2), (4_999, 2), (1, 4)] {
+        clock.advance(Duration::from_millis(wait));
+        settle().await;
+        assert_eq!(auth.calls(), reached);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn overflow_of_the_queue_in_length_or_time_gets_an_uncounted_429() {
     let clock = ManualClock::new();
     let layer = lockout(&clock, 1).build().unwrap();

@@ -213,6 +213,19 @@ fn operator_can_list_set_and_lift_locks() {
 }
 
 #[test]
+fn network_of_several_clients_is_neither_locked_nor_lifted_in_part() {
+    let locks = lockout(&ManualClock::new(), 1).build().unwrap().locks();
+    let network = |text: &str| text.parse::<ClientAddr>().unwrap();
+    let error = at_once(locks.set(network("2001:db8::/55"), HOUR)).unwrap_err();
+    assert!(error.to_string().contains("2001:db8::/55 is wider than the /56"), "{error}");
+    assert_eq!(at_once(locks.list()).unwrap(), []);
+
+    at_once(locks.set(network("2001:db8::/64"), HOUR)).unwrap();
+    assert!(at_once(locks.lift(network("2001:db8::/48"))).is_err());
+    assert_eq!(at_once(locks.list()).unwrap()[0].address, network("2001:db8::/56"));
+}
+
+#[test]
 fn lifting_clears_the_count_and_the_doubling() {
     let layer = lockout(&ManualClock::new(), 2).double_cooldown_up_to(HOUR).build().unwrap();
     let api = layer.layer(Api::default());

@@ -208,6 +208,20 @@ fn grpc_status_in_the_headers_refunds_as_its_http_equivalent_does() {
 }
 
 #[test]
+fn http_failure_with_a_grpc_content_type_is_refunded() {
+    let gateway = service_fn(async |request: Req| {
+        let mut response = Api::default().answer(&request);
+        response.headers_mut().insert("content-type", "application/grpc".parse()?);
+        Ok::<_, http::Error>(response)
+    });
+    let layer = limits(&ManualClock::new(), UsageCap::daily(9)).build().unwrap();
+    for status in ["401", "502", "200"] {
+        layer.layer(gateway).ask(keyed("a").header("x-status", status));
+    }
+    assert_eq!(spent(&layer), 1);
+}
+
+#[test]
 fn refunds_can_be_set_by_status() {
     let layer = limits(&ManualClock::new(), SlidingWindow::new(9, HOUR).refund_on([304]))
         .limit(UsageCap::daily(99).refund_on([]));

@@ -190,6 +190,12 @@ fn mistake_in_the_whole_is_told_with_its_place_and_cause() {
             "two limits are called",
         ),
         ("default.limits = [LIMIT]\noverrides.acme.hourly = 5", "override", "\"hourly\""),
+        ("default.limits = [LIMIT]\noverrides.'203.0.113.0/24'.a = 5", "line 2", "is a range"),
+        (
+            "default.limits = [LIMIT]\noverrides.'2001:db8::/48'.concurrency = 5",
+            "override",
+            "2001:db8::/48 is wider than the /56",
+        ),
         ("default.limits = [LIMIT]\noverrides.acme = 5", "line 2", "{ hourly = 500 }"),
     ] {
         let error = load(&fill(text)).unwrap_err();
@@ -197,7 +203,10 @@ fn mistake_in_the_whole_is_told_with_its_place_and_cause() {
     }
     let repeated = JSON.replace("\"203.0.113.7\"", "\"acme\"");
     let error = serde_json::from_str::<Policy>(&repeated).unwrap_err().to_string();
-    assert!(error.contains("\"acme\" is listed twice at line 7"), "{error}");
+    assert!(
+        error.contains("an account is listed twice at line 7") && !error.contains("acme"),
+        "{error}"
+    );
 }
 
 #[test]

@@ -105,6 +105,7 @@ fn bad_lockouts() {
     assert_names(lockout().failures(5, Duration::ZERO).build(), "failures window");
     assert_names(lockout().cooldown(Duration::ZERO).build(), "invalid cooldown");
     assert_names(lockout().cooldown(Duration::MAX).build(), "invalid cooldown");
+    assert_names(lockout().auth_time(Duration::ZERO).build(), "invalid auth_time");
     assert_names(lockout().double_cooldown_up_to(SECOND).build(), "double_cooldown_up_to");
 }
 

@@ -1,31 +1,22 @@
 //! What a request has been charged so far, and settling it against what it turns out to owe.
 
+mod books;
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Direct, Meter, RuleSet};
+pub(crate) use self::books::Outcome;
+use self::books::{Account, Bill, Books};
+use super::{Meter, Order, RuleSet, caller::Remembered};
 use crate::{
     KeyDigest, Refusal,
     decision::{Correction, Obstacle, Report, Ruling, Shortfall, Standings},
-    limit::{Class, MAX_COUNT, Moment, Rule},
+    limit::{Class, Moment, Rule},
+    reply::Subject,
     store::Charge,
 };
-
-/// The most charges that one request remembers apart, however long it streams.
-const MAX_CHARGES: usize = 128;
-
-/// How a request ended, as far as is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    /// The caller hung up, or the handler panicked. Neither makes anything free.
-    Unknown,
-    /// An HTTP status, or the one that a gRPC status stands for.
-    Status(u16),
-    /// An inner Layer refused it.
-    Refused,
-}
 
 /// The request's own hold on its tab. Dropping it settles the tab and frees any slot.
 #[derive(Debug)]
@@ -36,37 +27,11 @@ pub(crate) struct OpenTab(Arc<Tab>);
 pub(super) struct Tab {
     set: Arc<RuleSet>,
     key: KeyDigest,
+    /// For the log, should a reservation be refused.
+    caller: Remembered,
     /// That of the admission.
     stamp: Moment,
     books: Mutex<Books>,
-}
-
-#[derive(Debug)]
-struct Books {
-    bill: Bill,
-    /// One for each of the set's limits.
-    accounts: SmallVec<[Account; 2]>,
-    is_closed: bool,
-}
-
-/// All that decides what is due.
-#[derive(Debug)]
-struct Bill {
-    /// What admission charged.
-    cost: u64,
-    reserved: Option<u64>,
-    added: Option<u64>,
-    outcome: Outcome,
-}
-
-/// What one limit holds of this request.
-#[derive(Debug)]
-struct Account {
-    /// A shadow limit that would have refused the request counts none of it.
-    is_spared: bool,
-    held: u64,
-    /// When each part of that was charged, since a refund must go to the right period.
-    charges: SmallVec<[(Moment, u64); 1]>,
 }
 
 /// A further charge to the metered limits, which brings a request to `total`.
@@ -87,22 +52,21 @@ pub(super) struct Reservation {
 impl OpenTab {
     pub(super) fn new(
         set: Arc<RuleSet>,
-        key: KeyDigest,
-        stamp: Moment,
-        cost: u64,
+        Order { key, now: stamp, cost }: Order,
         report: &Report,
+        caller: &impl Subject,
     ) -> Self {
         let account = |(limit, rule): (usize, &Arc<Rule>)| {
-            let is_spared = report.has_spared(limit);
-            let held = if is_spared { 0 } else { rule.units(cost) };
-            Account { is_spared, held, charges: [(stamp, held)].into() }
+            Account::new(stamp, rule.units(cost), report.has_spared(limit))
         };
         let books = Books {
             bill: Bill { cost, reserved: None, added: None, outcome: Outcome::Unknown },
             accounts: set.rules.iter().enumerate().map(account).collect(),
             is_closed: false,
         };
-        Self(Arc::new(Tab { set, key, stamp, books: Mutex::new(books) }))
+        let caller =
+            if set.metered.is_empty() { Remembered::default() } else { Remembered::of(caller) };
+        Self(Arc::new(Tab { set, key, caller, stamp, books: Mutex::new(books) }))
     }
 
     pub(crate) fn rule_set(&self) -> &RuleSet {
@@ -185,7 +149,7 @@ impl Tab {
     fn record(&self, extra: Extra, ruling: Ruling, now: Moment) -> Result<(), Refusal> {
         let (set, rules) = (&self.set, &self.set.metered);
         let Ruling { decision, report, unix } = ruling;
-        let (now, subject) = (Moment { unix, ..now }, Direct { digest: self.key, account: None });
+        let now = Moment { unix, ..now };
         let tick = decision.map_err(|mut denial| {
             // The store saw only a part, and waiting is no use if the whole is too large.
             let is_too_small = |rule: &Arc<Rule>| {
@@ -197,10 +161,10 @@ impl Tab {
             for standing in &mut denial.standings {
                 standing.used = standing.used.saturating_sub(extra.waived);
             }
-            set.refuse(rules, denial, now, &subject)
+            set.refuse(rules, denial, now, &self.caller)
         })?;
 
-        set.note_spared(rules, &report, now, &subject);
+        set.note_spared(rules, &report, now, &self.caller);
         for (limit, account) in self.metered_accounts(&mut self.books.lock().accounts).enumerate() {
             if report.has_spared(limit) {
                 account.is_spared = true;
@@ -289,48 +253,5 @@ impl Drop for Tab {
         if !self.set.metered.is_empty() {
             self.settle(&mut self.books.lock());
         }
-    }
-}
-
-impl Bill {
-    fn due(&self, rule: &Rule, account: &Account) -> u64 {
-        let is_refunded = match self.outcome {
-            Outcome::Unknown => false,
-            Outcome::Status(status) => {
-                self.added.unwrap_or(0) == 0 && rule.refund_on.contains(status)
-            }
-            Outcome::Refused => true,
-        };
-        if is_refunded || account.is_spared || rule.class == Class::Concurrency {
-            return 0;
-        }
-        match self.added.or(self.reserved) {
-            Some(metered) if rule.is_metered => metered.min(MAX_COUNT),
-            _ => self.cost,
-        }
-    }
-}
-
-impl Account {
-    fn hold(&mut self, stamp: Moment, units: u64) {
-        if self.charges.len() == MAX_CHARGES {
-            // Under the earliest stamp, a refund of these can come up short but never be too much.
-            let older: u64 = self.charges.drain(1..MAX_CHARGES / 2).map(|(_, units)| units).sum();
-            self.charges[0].1 += older;
-        }
-        self.held += units;
-        self.charges.push((stamp, units));
-    }
-
-    /// Lets go of the latest charge, or of as much of it as is above `target`.
-    fn release_above(&mut self, target: u64) -> Option<(Moment, u64)> {
-        let excess = self.held.checked_sub(target).filter(|&excess| excess > 0)?;
-        let (stamp, charged) = self.charges.pop()?;
-        let units = charged.min(excess);
-        if units < charged {
-            self.charges.push((stamp, charged - units));
-        }
-        self.held -= units;
-        Some((stamp, units))
     }
 }

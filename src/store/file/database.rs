@@ -187,7 +187,8 @@ fn read(database: &Database) -> Result<Contents, Failure> {
     for row in transaction.open_table(RECORDS)?.iter()? {
         let (id, bytes) = row?;
         let id = KeyDigest { high: (id.value() >> 64) as u64, low: id.value() as u64 };
-        records.push((id, decode(bytes.value()).ok_or("it is damaged: a record cannot be read")?));
+        records
+            .push((id, decode(id, bytes.value()).ok_or("it is damaged: a record cannot be read")?));
     }
     Ok(Contents { salt: setting("salt")?.to_le_bytes(), records })
 }

@@ -4,17 +4,18 @@
 
 use crate::{
     KeyDigest,
-    limit::{Balance, PeriodUsage},
+    digest::Mark,
+    limit::{Balance, MAX_COUNT, MAX_USED, PeriodUsage},
     store::memory::Record,
 };
 
 /// Rises when an older version would misread a file.
 pub(super) const FORMAT: u64 = 1;
 
-const CAP: u8 = 1;
-const CREDITS: u8 = 2;
-const TOP_UP: u8 = 3;
-const LOCK: u8 = 4;
+const CAP: u8 = Mark::Cap as u8;
+const CREDITS: u8 = Mark::Credits as u8;
+const TOP_UP: u8 = Mark::TopUp as u8;
+const LOCK: u8 = Mark::Lock as u8;
 
 pub(super) fn encode(record: Record, bytes: &mut Vec<u8>) {
     let mut write = |tag, numbers: &[u64], text: &str| {
@@ -38,25 +39,33 @@ pub(super) fn encode(record: Record, bytes: &mut Vec<u8>) {
     }
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Option<Record> {
+/// `None` for anything that could not have been written at `id`.
+pub(super) fn decode(id: KeyDigest, bytes: &[u8]) -> Option<Record> {
     let (&tag, mut rest) = bytes.split_first()?;
-    let mut number = || leb128::read::unsigned(&mut rest).ok();
-    Some(match tag {
-        CAP => Record::Cap(PeriodUsage {
-            since: number()?,
-            used: number()?,
-            end_minute: number()?.try_into().ok()?,
-        }),
-        CREDITS => Record::Credits(Balance { granted: number()?, spent: number()? }),
-        TOP_UP => Record::TopUp,
-        LOCK => Record::Lock {
-            scope: KeyDigest { high: number()?, low: number()? },
-            locked_until: number()?,
-            counted_from: number()?,
-            expires_at: number()?,
-            offences: number()?.try_into().ok()?,
-            address: str::from_utf8(rest).ok()?.parse().ok()?,
-        },
+    let mut up_to = |most| leb128::read::unsigned(&mut rest).ok().filter(|&number| number <= most);
+    let (mark, record) = match tag {
+        CAP => {
+            let (since, used) = (up_to(u64::MAX)?, up_to(MAX_USED)?);
+            let end_minute = up_to(u32::MAX.into())? as u32;
+            (Mark::Cap, Record::Cap(PeriodUsage { since, used, end_minute }))
+        }
+        CREDITS => {
+            let (granted, spent) = (up_to(MAX_COUNT)?, up_to(MAX_USED)?);
+            (Mark::Credits, Record::Credits(Balance { granted, spent }))
+        }
+        TOP_UP => (Mark::TopUp, Record::TopUp),
+        LOCK => {
+            let lock = Record::Lock {
+                scope: KeyDigest { high: up_to(u64::MAX)?, low: up_to(u64::MAX)? },
+                locked_until: up_to(u64::MAX)?,
+                counted_from: up_to(u64::MAX)?,
+                expires_at: up_to(u64::MAX)?,
+                offences: up_to(u32::MAX.into())? as u32,
+                address: str::from_utf8(rest).ok()?.parse().ok()?,
+            };
+            (Mark::Lock, lock)
+        }
         _ => return None,
-    })
+    };
+    (id.marked(mark) == id).then_some(record)
 }

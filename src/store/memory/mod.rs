@@ -31,6 +31,7 @@ use self::{
 use crate::{
     BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
     decision::{Correction, Standings},
+    digest::Mark,
     limit::{Access, Balance, Change, Class, FailureRule, Failures, Moment, Rule, State},
     time::{Micros, Now, SECOND, Tick},
 };
@@ -146,13 +147,13 @@ impl Memory {
         now: Moment,
     ) -> Result<TopUp, TopUpError> {
         let mut table = self.lock(key);
-        let id = key.within(rule.scope);
+        let (id, receipt) = (key.within(rule.scope), key.within(receipt.marked(Mark::TopUp)));
         let row = table.find(id);
         let balance = match table.state(row) {
             Some(&State::Credits(balance)) => balance,
             _ => Balance::NONE,
         };
-        if table.find(key.within(receipt)).is_some() {
+        if table.find(receipt).is_some() {
             return Ok(TopUp { is_new: false, balance: balance.net() });
         }
         let balance = balance.topped_up(amount).ok_or(TopUpError::TooLarge)?;
@@ -163,7 +164,7 @@ impl Memory {
         }
         let row = row.unwrap_or_else(|| table.insert(id, Content::usage(rule), &self.budget));
         table.update(row, rule, &self.budget, |state| *state = State::Credits(balance));
-        table.insert(key.within(receipt), Content::TopUp, &self.budget);
+        table.insert(receipt, Content::TopUp, &self.budget);
         table.keep_within(&self.budget, now);
         Ok(TopUp { is_new: true, balance: balance.net() })
     }
