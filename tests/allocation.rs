@@ -137,3 +137,23 @@ fn client_takes_bounded_memory_however_many_endpoints_refuse_it() {
     });
     assert!(heap.bytes_max < 9 << 20, "{}", heap.bytes_max);
 }
+
+#[test]
+fn store_never_holds_more_than_it_reports_as_it_grows_and_shrinks() {
+    let clock = ManualClock::new();
+    let limiter = Limiter::builder().limit(SlidingWindow::new(5, HOUR)).clock(&clock);
+    let limiter = limiter.store(MemoryStore::new().max_keys(8_000)).build().unwrap();
+    let mut taken = 0;
+    let mut check = |key: u64| {
+        taken += measure(|| _ = at_once(limiter.check(key))).bytes_current;
+        assert!(taken as usize <= limiter.store().stats().bytes + 500, "{key}: {taken}");
+    };
+    for key in 0..5_000 {
+        clock.advance(HOUR / 5_000);
+        check(key);
+    }
+    for _ in 0..3_600 {
+        clock.advance(SECOND);
+        check(0);
+    }
+}

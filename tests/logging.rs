@@ -130,6 +130,21 @@ fn wiring_mistake_is_one_error_that_names_the_fix() {
 }
 
 #[test]
+fn lockout_without_a_peer_address_names_the_fix() {
+    let api = lockout(&ManualClock::new(), 5).build().unwrap().layer(Api::default());
+    let errors = messages_at("ERROR", &events(|| _ = api.admits(50, Req::default())));
+    assert!(matches!(&errors[..], [error] if error.contains("with_connect_info")), "{errors:?}");
+}
+
+#[test]
+fn flood_of_locks_does_not_flood_the_log() {
+    let api = lockout(&ManualClock::new(), 1).build().unwrap().layer(Api::default());
+    let flood =
+        || (0..200).for_each(|n| _ = api.ask(keyed("wrong").peer(&format!("198.51.100.{n}"))));
+    assert_eq!(messages_at("WARN", &events(flood)).len(), 10);
+}
+
+#[test]
 fn untrusted_private_proxy_draws_one_warning() {
     let api = lockout(&ManualClock::new(), 5).build().unwrap().layer(Api::default());
     let warnings = |request| messages_at("WARN", &events(|| _ = api.admits(20, request)));
@@ -181,6 +196,30 @@ fn full_store_is_reported_once_a_minute() {
         assert!(matches!(&warnings[..], [warning] if warning.contains("max_keys")), "{warnings:?}");
         clock.advance(MINUTE);
     }
+}
+
+#[test]
+fn store_that_only_drops_expired_keys_is_not_reported() {
+    let clock = ManualClock::new();
+    let api = limited(
+        limits(&clock, SlidingWindow::new(5, SECOND)).store(MemoryStore::new().max_keys(10)),
+    );
+    let trickle = || {
+        for n in 0..50 {
+            clock.advance(SECOND);
+            assert_eq!(api.status(keyed(n.to_string())), 200);
+        }
+    };
+    assert_eq!(messages_at("WARN", &events(trickle)), [""; 0]);
+}
+
+#[test]
+fn store_without_room_for_a_cap_is_one_error() {
+    let capped = limits(&ManualClock::new(), tower_quota::UsageCap::daily(5));
+    let api = limited(capped.store(MemoryStore::new().max_keys(10)));
+    let errors =
+        messages_at("ERROR", &events(|| (0..50).for_each(|n| _ = api.ask(keyed(n.to_string())))));
+    assert!(matches!(&errors[..], [error] if error.contains("max_keys")), "{errors:?}");
 }
 
 #[test]

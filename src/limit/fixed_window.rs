@@ -96,7 +96,7 @@ impl Arithmetic for Fixed {
 
     #[inline]
     fn expires_at(&self, opening: &Opening, _: Moment) -> Tick {
-        opening.at.plus(if opening.used == 0 { 0 } else { self.length })
+        opening.at.plus(self.length)
     }
 
     #[inline]

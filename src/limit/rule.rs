@@ -211,10 +211,10 @@ impl Rule {
     /// Corrects a charge made at `stamp` by `delta` units. More is charged now, even past the limit.
     pub(crate) fn settle(&self, state: &mut State, now: Moment, stamp: Moment, delta: i64) {
         let units = delta.unsigned_abs();
-        if delta < 0 {
-            with_kind!(self, state, |limit, usage| limit.refund(usage, now, stamp, units));
-        } else if delta > 0 {
+        if delta.is_positive() {
             self.commit(state, now, units);
+        } else {
+            with_kind!(self, state, |limit, usage| limit.refund(usage, now, stamp, units));
         }
     }
 

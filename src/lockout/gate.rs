@@ -169,7 +169,8 @@ impl Gate {
         let mut open = OpenLane { gate: self, address, now, access, lane, slots_issued };
         let served = open.serve_queue();
         let outcome = act(&mut open);
-        if lane.slots.is_empty() && lane.queue.is_empty() {
+        // Nobody queues while every slot is free.
+        if lane.slots.is_empty() {
             lanes.remove(&address);
         }
 

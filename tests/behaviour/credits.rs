@@ -133,3 +133,33 @@ fn top_up_finds_the_balance_by_plan_or_route() {
     assert_eq!(top_up(&two.route("/mail"), "first", 4), (false, 0));
     assert_eq!(top_up(&two.route("/mail"), "second", 4), (true, 4));
 }
+
+#[test]
+fn overdraft_without_a_top_up_is_never_forgotten() {
+    let clock = ManualClock::new();
+    let limiter = limiter(&clock, Credits::new().metered());
+    at_once(limiter.check_n("a", 0)).unwrap().meter().add(7);
+    for _ in 0..300 {
+        clock.advance(DAY);
+        assert_eq!(passes(&limiter, "other", 1), 0);
+    }
+    assert_eq!(top_up(&limiter, "first", 10), (true, 3));
+}
+
+#[test]
+fn balance_can_reach_its_maximum_and_no_refund_takes_it_further() {
+    let limiter = limiter(&ManualClock::new(), Credits::new());
+    assert_eq!(top_up(&limiter, "first", MAX_COUNT), (true, MAX_COUNT as i64));
+    let permit = at_once(limiter.check("a")).unwrap();
+    top_up(&limiter, "second", 1);
+    permit.finish(StatusCode::BAD_GATEWAY);
+    assert_eq!(at_once(limiter.usage("a")).unwrap()[0].remaining(), MAX_COUNT);
+}
+
+#[test]
+fn status_past_those_that_http_defines_is_not_refunded() {
+    let layer = limits(&ManualClock::new(), Credits::new()).build().unwrap();
+    top_up(&layer.limiter(), "first", 10);
+    assert_eq!(layer.layer(Api::default()).status(keyed("a").header("x-status", "999")), 999);
+    assert_eq!(used(&layer.limiter(), "a"), [1]);
+}

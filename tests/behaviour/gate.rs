@@ -4,8 +4,9 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
-use tower::{Layer, ServiceBuilder};
+use tower::{Layer, ServiceBuilder, ServiceExt};
 use tower_quota::{AuthenticatedLayer, Key, LockoutBuilder, ManualClock, service::LockoutService};
 
 use crate::support::{slow_auth::*, *};
@@ -281,7 +282,7 @@ async fn guesses_do_not_pile_up_behind_a_busy_inner_service() {
     // Others take all of the inner service, and the ten that were in hang up.
     guesses[..10].iter().for_each(|guess| guess.abort());
     let mut hogs: Vec<_> = (0..100).map(|_| busy.clone()).collect();
-    futures_util::future::join_all(hogs.iter_mut().map(tower::ServiceExt::<Req>::ready)).await;
+    futures_util::future::join_all(hogs.iter_mut().map(ServiceExt::<Req>::ready)).await;
     for _ in 0..8 {
         clock.advance(SECOND);
         settle().await;
@@ -340,4 +341,111 @@ async fn junk_is_not_proven_by_the_same_path_in_another_nested_router() {
     all(&api, keys("wrong", 100).map(|request| request.to("GET /public/file"))).await;
     all(&api, keys("wrong", 100).map(|request| request.to("GET /secret/file"))).await;
     assert_eq!(auth.calls(), 100 + 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn gate_is_as_wide_as_the_failures_that_are_left() {
+    let (api, auth) = guarded(ten_failures(), AUTH_TIME);
+    all(&api, keys("wrong", 4)).await;
+    keys("valid", 20).for_each(|request| _ = spawn(&api, request));
+    settle().await;
+    assert_eq!(auth.calls(), 4 + 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_credential_never_waits_for_itself() {
+    let clock = ManualClock::new();
+    let (api, auth) = guarded(lockout(&clock, 1), HOUR);
+    for sent in 1..=5 {
+        spawn(&api, keyed("slow"));
+        settle().await;
+        assert_eq!(auth.calls(), sent);
+        clock.advance(Duration::from_millis(600));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiter_takes_the_first_slot_that_expires() {
+    let clock = ManualClock::new();
+    let (api, auth) = guarded(lockout(&clock, 2), HOUR);
+    for request in keys("slow", 3) {
+        spawn(&api, request);
+        settle().await;
+        clock.advance(Duration::from_millis(350));
+    }
+    settle().await;
+    assert_eq!(auth.calls(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nobody_queues_past_ten_seconds_for_a_slow_auth() {
+    let clock = ManualClock::new();
+    let (api, _) = guarded(lockout(&clock, 1).auth_time(MINUTE), HOUR);
+    let [_, second] = ["a", "b"].map(|key| spawn(&api, keyed(key)));
+    settle().await;
+    clock.advance(10 * SECOND);
+    settle().await;
+    assert!(second.is_finished());
+    assert_eq!(second.await.unwrap().status, 429);
+}
+
+#[tokio::test(start_paused = true)]
+async fn logins_go_in_in_the_order_that_they_came() {
+    let (api, _) = guarded(lockout(&ManualClock::new(), 1).for_login(), AUTH_TIME);
+    let start = Instant::now();
+    for (login, turn) in [(); 4].map(|()| spawn(&api, request())).into_iter().zip(1..) {
+        assert_eq!((login.await.unwrap().status, start.elapsed()), (200, turn * AUTH_TIME));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn guess_that_queued_through_a_lift_is_counted() {
+    let clock = ManualClock::new();
+    let layer = lockout(&clock, 1).build().unwrap();
+    let api = layer.layer(slow(&Api::default(), AUTH_TIME));
+    let [_, guess] = ["valid", "wrong"].map(|key| spawn(&api, keyed(key)));
+    settle().await;
+    clock.advance(AUTH_TIME);
+    layer.locks().lift(ip("192.0.2.1")).await.unwrap();
+    assert_eq!(guess.await.unwrap().status, 401);
+    assert_eq!(layer.locks().list().await.unwrap().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn marker_proves_a_credential_while_its_handler_runs() {
+    let handler = Api::default();
+    let layer = lockout(&ManualClock::new(), 1).build().unwrap();
+    let marked = (&layer, AuthenticatedLayer::new()).layer(slow(&handler, HOUR));
+    spawn(&marked, keyed("valid"));
+    spawn(&layer.layer(slow(&Api::default(), HOUR)), keyed("fills-the-gate"));
+    spawn(&marked, keyed("valid"));
+    settle().await;
+    assert_eq!(handler.calls(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn request_that_lost_its_slot_queues_again_without_the_inner_services_readiness() {
+    let (clock, auth) = (ManualClock::new(), Api::default());
+    let layer = lockout(&clock, 1).build().unwrap();
+    let mut busy = ServiceBuilder::new().concurrency_limit(2).service(slow(&auth, HOUR));
+    let [_, queued] = ["a", "b"].map(|key| spawn(&layer.layer(busy.clone()), keyed(key)));
+    settle().await;
+
+    // Its turn comes while the service is full, and passes to a request for another route.
+    ServiceExt::<Req>::ready(&mut busy).await.unwrap();
+    for _ in 0..2 {
+        clock.advance(SECOND);
+        settle().await;
+    }
+    spawn(&layer.layer(slow(&Api::default(), HOUR)), keyed("c"));
+    settle().await;
+    let mut other = busy.clone();
+    drop(busy);
+    settle().await;
+    assert!(ServiceExt::<Req>::ready(&mut other).now_or_never().is_some());
+    assert_eq!(auth.calls(), 1);
+
+    drop(other);
+    clock.advance(SECOND);
+    assert_eq!(queued.await.unwrap().status, 200);
 }

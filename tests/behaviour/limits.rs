@@ -250,3 +250,42 @@ fn many_threads_on_one_key_admit_exactly_the_limit() {
         assert_eq!(at_once(limiter.usage("key")).unwrap()[1].used(), 10_000);
     }
 }
+
+#[test]
+fn limit_of_zero_refuses_even_what_is_free() {
+    for limit in both_kinds(0, HOUR) {
+        assert!(at_once(limiter(&ManualClock::new(), limit).check_n("a", 0)).is_err());
+    }
+}
+
+#[test]
+fn hit_made_while_the_clock_is_behind_comes_back_no_earlier() {
+    for limit in both_kinds(2, HOUR) {
+        let clock = ManualClock::new();
+        let limiter = limiter(&clock, limit);
+        assert_eq!(passes(&limiter, "a", 1), 1);
+        clock.rewind(DAY);
+        assert_eq!(passes(&limiter, "a", 5), 1);
+        clock.advance(DAY);
+        assert_eq!(passes(&limiter, "a", 5), 0);
+    }
+}
+
+#[test]
+fn window_shorter_than_a_millisecond_still_slides() {
+    let (clock, length) = (ManualClock::new(), Duration::from_micros(100));
+    let limiter = limiter(&clock, SlidingWindow::new(2, length));
+    for _ in 0..20 {
+        assert_eq!(passes(&limiter, "a", 5), 2);
+        clock.advance(length);
+    }
+}
+
+#[test]
+fn large_slow_bucket_counts_no_part_of_a_token_as_whole() {
+    let clock = ManualClock::new();
+    let limiter = limiter(&clock, TokenBucket::new(1_000_000, 366 * DAY));
+    drop(at_once(limiter.check_n("a", 1_000_000)).unwrap());
+    clock.advance(SECOND);
+    assert_eq!(used(&limiter, "a"), [1_000_000]);
+}

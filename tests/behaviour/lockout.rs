@@ -244,3 +244,54 @@ fn failure_counts_after_its_service_is_gone() {
     at_once(api.oneshot(request().header("x-status", "401"))).unwrap();
     assert_eq!(at_once(locks.list()).unwrap().len(), 1);
 }
+
+#[test]
+fn any_predicate_can_count_a_proven_credential_and_the_response_stays_whole() {
+    let layer = lockout(&ManualClock::new(), 2)
+        .also_count(|response| response.status == 403)
+        .also_count(|response| {
+            response.headers.contains_key("x-denied") && response.extensions.get() == Some(&7_u8)
+        });
+    let api = layer.build().unwrap().layer(service_fn(async |request: Req| {
+        let mut response = Response::new(Full::<bytes::Bytes>::default());
+        response.extensions_mut().insert(7_u8);
+        *response.headers_mut() = request.headers().clone();
+        Ok::<_, Infallible>(response)
+    }));
+    for _ in 0..2 {
+        assert_eq!(api.status(keyed("a")), 200);
+        let reply = api.ask(keyed("a").header("x-denied", "yes"));
+        assert_eq!(
+            (reply.header("x-denied"), reply.head.extensions.get()),
+            (Some("yes"), Some(&7_u8))
+        );
+    }
+    assert_eq!(api.status(keyed("a")), 429);
+}
+
+#[test]
+fn failure_while_the_clock_is_behind_shortens_no_count() {
+    let clock = ManualClock::new();
+    let api = guarded(lockout(&clock, 3));
+    fail(&api, 1);
+    clock.rewind(HOUR);
+    fail(&api, 1);
+    clock.advance(HOUR + 59 * SECOND);
+    fail(&api, 1);
+    assert_eq!(api.status(keyed("valid")), 429);
+}
+
+#[test]
+fn address_that_is_past_a_lowered_threshold_is_locked_by_its_next_failure() {
+    let (clock, store) = (ManualClock::new(), new_store());
+    fail(&guarded(lockout(&clock, 10).store(store.clone())), 5);
+    let stricter = guarded(lockout(&clock, 3).store(store));
+    assert_eq!(stricter.statuses(["valid", "wrong", "valid"].map(keyed)), [200, 401, 429]);
+}
+
+#[test]
+fn lock_for_ever_lasts_a_century() {
+    let locks = lockout(&ManualClock::new(), 3).build().unwrap().locks();
+    at_once(locks.set(ip("192.0.2.1"), Duration::MAX)).unwrap();
+    assert_eq!(at_once(locks.list()).unwrap()[0].remaining.as_secs() / (365 * 86_400), 100);
+}

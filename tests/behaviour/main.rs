@@ -28,6 +28,7 @@ mod refusals;
 mod request_id;
 mod servers;
 mod settings;
+mod settlement;
 mod shadow;
 mod stacking;
 mod support;

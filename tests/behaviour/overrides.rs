@@ -113,3 +113,10 @@ fn bad_override_is_named_without_its_account() {
         assert!(shown.contains(cause) && !shown.contains("s3cr3t"), "{shown}");
     }
 }
+
+#[test]
+fn burst_that_grows_with_an_override_stops_at_the_largest_count() {
+    let plan = Plan::new().limit(TokenBucket::new(1, SECOND).burst(1_000).name("burst"));
+    let limiter = layer(Policy::new(plan).override_count("a", "burst", MAX_COUNT)).limiter();
+    assert_eq!(at_once(limiter.usage("a")).unwrap()[0].remaining(), MAX_COUNT);
+}

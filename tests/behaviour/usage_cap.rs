@@ -133,3 +133,21 @@ fn refund_survives_a_step_back_within_the_period() {
     InFlight::start(&layer, keyed("a")).unwrap().finish(500);
     assert_eq!(used(&layer.limiter(), "a"), [1]);
 }
+
+#[test]
+fn odd_time_zones_reopen_no_day_early() {
+    let cases = [
+        // At 00:01 that night, clocks went back to 23:01 of the day before.
+        ("America/St_Johns", "2010-11-07T02:45Z", Duration::ZERO),
+        // Midnight is half way through a minute of UTC.
+        ("-00:00:30", "2026-03-01T12:00Z", 12 * HOUR + 29 * SECOND),
+    ];
+    for (zone, start, within_the_day) in cases {
+        let clock = ManualClock::new();
+        clock.set_wall_time(date(start));
+        let limiter = limiter(&clock, UsageCap::daily(2).time_zone(zone));
+        assert_eq!(passes(&limiter, "a", 5), 2, "{zone}");
+        clock.advance(within_the_day);
+        assert_eq!(passes(&limiter, "a", 5), 0, "{zone}");
+    }
+}

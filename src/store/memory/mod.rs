@@ -96,7 +96,7 @@ impl Memory {
             if rule.class == Class::Concurrency {
                 table.is_packed_until = Tick(0);
             }
-            if delta < 0 && rule.class == Class::Rate && table.was_reset_after(id, stamp.tick) {
+            if delta.is_negative() && table.was_reset_after(id, stamp.tick) {
                 continue;
             }
             let row = table.find(id).unwrap_or_else(|| {

@@ -8,9 +8,12 @@ use tower_quota::{
 };
 
 use super::*;
-use crate::{model::seeded, support::REDIS_URL_VARIABLE};
+use crate::{
+    model::seeded,
+    support::{MAX_COUNT, REDIS_URL_VARIABLE},
+};
 
-const SUITE: [&str; 16] = [
+const SUITE: [&str; 17] = [
     "concurrency::",
     "credits::",
     "fixed_window::",
@@ -24,6 +27,7 @@ const SUITE: [&str; 16] = [
     "overrides::",
     "plans::",
     "refusals::",
+    "settlement::",
     "shadow::",
     "stacking::",
     "usage_cap::",
@@ -39,8 +43,6 @@ fn suite_that_memory_passes_is_passed_by_redis() {
     assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stdout));
     assert!(server.calls("evalsha") > 100_000, "the suite did not use Redis");
 }
-
-const MAX_COUNT: u64 = 999_999_999_999_999;
 
 /// Costs and times are thousandths of the limit and of the period.
 #[derive(Clone, Debug)]

@@ -34,6 +34,9 @@ pub(crate) const MINUTE: Duration = Duration::from_secs(60);
 pub(crate) const HOUR: Duration = Duration::from_secs(3_600);
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 
+/// The largest count or balance.
+pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
+
 /// The Unix second at which a manual clock starts.
 pub(crate) const START: u64 = 1_767_225_600;
 

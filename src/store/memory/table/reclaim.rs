@@ -50,7 +50,7 @@ impl Table {
     #[cold]
     fn evict(&mut self, budget: &Budget, now: Moment) -> bool {
         let len = self.entries.len();
-        let newest_tenth = len - self.newcomers();
+        let newest_tenth = len.saturating_sub(self.newcomers());
         let mut victims: Vec<(Worth, usize)> = (self.entries.iter().zip(0..))
             .map(|(entry, row)| (entry.content.worth(now), row))
             .filter(|&(worth, row)| {
@@ -88,7 +88,7 @@ impl Table {
         let count = newest
             .map_while(|entry| room.checked_sub(bytes(entry)).map(|left| room = left))
             .count();
-        count.max(1).min(self.entries.len())
+        count.max(1)
     }
 
     fn forget(&mut self, budget: &Budget, doomed: impl Fn(usize, &Entry) -> bool) {
