@@ -2,11 +2,15 @@
 //!
 //! Auth's delay is on Tokio's paused clock, and the lockout's deadlines are on a manual one.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex},
+    task::{Context, Wake, Waker},
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use tokio::time::Instant;
-use tower::{Layer, ServiceBuilder, ServiceExt};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 use tower_quota::{AuthenticatedLayer, Key, LockoutBuilder, ManualClock, service::LockoutService};
 
 use crate::support::{slow_auth::*, *};
@@ -448,4 +452,28 @@ async fn request_that_lost_its_slot_queues_again_without_the_inner_services_read
     drop(other);
     clock.advance(SECOND);
     assert_eq!(queued.await.unwrap().status, 200);
+}
+
+#[test]
+fn caller_who_hangs_up_just_as_its_turn_is_handed_over_blocks_nobody() {
+    /// Drops one request when another is woken.
+    struct HangUp<F>(Mutex<Option<F>>);
+
+    impl<F> Wake for HangUp<F> {
+        fn wake(self: Arc<Self>) {
+            drop(self.0.lock().unwrap().take());
+        }
+    }
+
+    let never =
+        tower::service_fn(|_: Req| std::future::pending::<http::Result<http::Response<String>>>());
+    let mut api = lockout(&ManualClock::new(), 1).build().unwrap().layer(never);
+    let [first, mut second, third] = ["a", "b", "b"].map(|key| Box::pin(api.call(keyed(key))));
+    let hang_up = Arc::new(HangUp(Mutex::new(Some(third))));
+    let waker = Waker::from(Arc::clone(&hang_up));
+    assert!(second.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
+
+    // Frees the slot for both of those that wait. It would never return if the gate were still locked.
+    drop(first);
+    assert!(hang_up.0.lock().unwrap().is_none());
 }

@@ -260,9 +260,11 @@ fn limit_of_zero_refuses_even_what_is_free() {
 
 #[test]
 fn hit_made_while_the_clock_is_behind_comes_back_no_earlier() {
-    for limit in both_kinds(2, HOUR) {
+    let [window, bucket] = both_kinds(2, HOUR);
+    for limits in [vec![window.clone()], vec![bucket.clone()], vec![window, bucket]] {
         let clock = ManualClock::new();
-        let limiter = limiter(&clock, limit);
+        let builder = limits.into_iter().fold(Limiter::builder(), |builder, it| builder.limit(it));
+        let limiter = builder.clock(&clock).in_store().build().unwrap();
         assert_eq!(passes(&limiter, "a", 1), 1);
         clock.rewind(DAY);
         assert_eq!(passes(&limiter, "a", 5), 1);

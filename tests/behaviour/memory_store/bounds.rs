@@ -166,3 +166,17 @@ fn store_without_bounds_takes_memory_only_as_it_is_needed() {
     let store = MemoryStore::new().max_keys(usize::MAX).max_bytes(usize::MAX).into();
     assert_eq!(passes(&ten_an_hour(&ManualClock::new(), &store), "a", 11), 10);
 }
+
+#[test]
+fn sweep_spares_an_offender_whose_next_lock_would_be_longer() {
+    let clock = ManualClock::new();
+    let layer = lockout(&clock, 1).double_cooldown_up_to(HOUR).store(room_for(100));
+    let api = layer.build().unwrap().layer(Api::default());
+    for seconds in [300, 600] {
+        assert_eq!(
+            ["wrong"; 2].map(|key| api.ask(keyed(key)).retry_after()),
+            [None, Some(seconds)]
+        );
+        clock.advance(HOUR);
+    }
+}

@@ -146,3 +146,14 @@ fn refund_for_a_forgotten_key_takes_no_more_than_was_used_at_that_time() {
         assert_eq!(used(&limiter, "a"), [left]);
     }
 }
+
+#[test]
+fn lock_that_has_just_ended_has_no_claim_over_a_used_key() {
+    let (clock, store) = (ManualClock::new(), room_for(2));
+    let layer = lockout(&clock, 1).cooldown(SECOND).store(store.clone()).build().unwrap();
+    let limiter = ten_an_hour(&clock, &store);
+    assert_eq!(passes(&limiter, "a", 5), 5);
+    assert_eq!(layer.layer(Api::default()).status(keyed("wrong")), 401);
+    clock.advance(SECOND);
+    assert_eq!((passes(&limiter, "b", 1), used(&limiter, "a")), (1, vec![5]));
+}

@@ -423,3 +423,14 @@ fn refused_key_stays_refused_when_its_last_request_settles_in_the_outage() {
     drop(permit);
     assert_eq!(passes(&limiter, "a", 1), 0);
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn lockout_in_shadow_mode_never_waits_for_redis() {
+    let _turn = turn();
+    let server = Server::start();
+    let lockout = LockoutLayer::builder(ClientIp::peer()).shadow().name("auth");
+    let api = lockout.store(connected(patient(&server))).build().unwrap().layer(Api::default());
+    server.command("CLIENT PAUSE 1000");
+    assert!(futures_util::FutureExt::now_or_never(api.oneshot(keyed("valid"))).is_some());
+}
