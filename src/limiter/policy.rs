@@ -65,7 +65,8 @@ impl Plan {
 /// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
 /// ```
 ///
-/// With the `serde` feature it can be read from a file. `docs/policy-file.md` lists every field.
+/// With the `serde` feature it can be read from a file. The package's `docs/policy-file.md` lists
+/// every field.
 ///
 /// ```toml
 /// [plans.pro]

@@ -9,7 +9,8 @@ use crate::{
     limiter::Traits,
 };
 
-/// Builds a [`RateLimitLayer`]. It has these settings, and all those of a [`LimiterBuilder`].
+/// Builds a [`RateLimitLayer`]. It has these settings, and all those of a [`LimiterBuilder`], such as
+/// [`limit`](LimiterBuilder::limit), [`policy`](LimiterBuilder::policy) and [`store`](LimiterBuilder::store).
 pub type RateLimitBuilder = LimiterBuilder<LayerSettings>;
 
 /// Public only because [`RateLimitBuilder`] names it.

@@ -20,7 +20,7 @@ use crate::{
 ///
 /// A Layer's refusal carries one as a response extension, and [`Limiter::check`] returns one as
 /// its error. With `?` it becomes the same reply that a Layer would send: it is an axum response,
-/// and converts into an [`http::Response`] or a `tonic::Status`.
+/// and converts into an `http::Response` or a `tonic::Status`.
 ///
 /// [`Limiter::check`]: crate::Limiter::check
 #[derive(Clone)]
@@ -73,7 +73,7 @@ impl Refusal {
     }
 
     /// The name of the limit that refused, if one did.
-    pub fn limit(&self) -> Option<&str> {
+    pub fn limit_name(&self) -> Option<&str> {
         self.0
             .breach
             .as_ref()
@@ -196,7 +196,7 @@ impl From<Refusal> for tonic::Status {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause().wording().title)?;
-        if let Some(limit) = self.limit() {
+        if let Some(limit) = self.limit_name() {
             write!(f, " ({limit})")?;
         }
         match self.retry_after_seconds() {
@@ -210,7 +210,7 @@ impl fmt::Debug for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Refusal")
             .field("cause", &self.cause())
-            .field("limit", &self.limit())
+            .field("limit", &self.limit_name())
             .field("retry_after", &self.retry_after())
             .field("request_id", &self.request_id())
             .finish()

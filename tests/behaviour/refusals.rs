@@ -44,7 +44,7 @@ fn refusal_is_a_problem_document_with_a_typed_extension() {
         (refusal.cause(), refusal.status()),
         (Cause::RateLimit, StatusCode::TOO_MANY_REQUESTS)
     );
-    assert_eq!((refusal.limit(), refusal.retry_after()), (Some("window-3600s"), Some(HOUR)));
+    assert_eq!((refusal.limit_name(), refusal.retry_after()), (Some("window-3600s"), Some(HOUR)));
     assert_eq!(refusal.request_id().unwrap().as_str(), id);
     assert_eq!(refusal.to_string(), "Rate limit exceeded (window-3600s); retry after 3600 s");
 }
@@ -77,7 +77,9 @@ fn status_and_body_can_be_replaced_without_losing_the_headers() {
     let replies = Replies::new()
         .status(Cause::RateLimit, StatusCode::SERVICE_UNAVAILABLE)
         .status(Cause::Lockout, StatusCode::FORBIDDEN)
-        .body("text/plain", |refusal| refusal.limit().map(|limit| format!("{limit} is spent")));
+        .body("text/plain", |refusal| {
+            refusal.limit_name().map(|limit| format!("{limit} is spent"))
+        });
     let reply = refusal(once_for(Key::global()).replies(replies.clone()), request());
     assert_eq!((reply.status, reply.header("content-type")), (503, Some("text/plain")));
     assert_eq!(reply.body, "window-3600s is spent");
