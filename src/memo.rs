@@ -35,7 +35,10 @@ impl<V> Memo<V> {
             let rank = |id: &KeyDigest, note: &Note<V>| (note.matters_until, id.low);
             let mut ranks: Vec<_> = notes.iter().map(|(id, note)| rank(id, note)).collect();
             let median = *ranks.select_nth_unstable(KEYS_PER_SHARD / 2).1;
-            notes.retain(|id, note| rank(id, note) >= median);
+            // Not `retain`, whose tombstones pile up until the table doubles.
+            let kept: Vec<_> =
+                notes.drain().filter(|(id, note)| rank(id, note) >= median).collect();
+            notes.extend(kept);
         }
         notes.insert(id, note);
     }
