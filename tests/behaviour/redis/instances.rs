@@ -1,6 +1,6 @@
 //! Several instances on one server, and how seldom they ask it.
 
-use std::{env, net::SocketAddr, sync::Arc, time::Duration};
+use std::{env, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, future::join_all, stream};
 use tokio::sync::Semaphore;
@@ -338,4 +338,25 @@ fn guesses_that_take_turns_on_two_instances_gain_nothing() {
         status == 401
     };
     assert_eq!(guards.iter().cycle().take(30).filter(|guard| is_judged(guard)).count(), 10);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn slot_is_not_free_before_its_request_has_been_paid_for() {
+    let _turn = turn();
+    let server = Server::start();
+    let limiter = Limiter::builder().limit(Concurrency::new(1)).limit(Credits::new().metered());
+    let limiter = limiter.name("api").store(connected(patient(&server))).build().unwrap();
+    block_on(limiter.top_up("a", "invoice", 5)).unwrap();
+    let permit = block_on(limiter.check("a")).unwrap();
+    permit.meter().add(5);
+
+    // While a call about the key is under way, another request comes and then the first one ends.
+    server.command("CLIENT PAUSE 300");
+    let (mut under_way, mut next) = (pin!(limiter.usage("a")), pin!(limiter.check("a")));
+    assert!(under_way.as_mut().now_or_never().is_none());
+    std::thread::sleep(SECOND / 20);
+    assert!(next.as_mut().now_or_never().is_none());
+    drop(permit);
+    assert!(block_on(next).is_err(), "it was admitted on credits that were spent");
 }

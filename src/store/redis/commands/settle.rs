@@ -57,13 +57,13 @@ impl Section {
         now: Moment,
         corrections: &[Correction<'_>],
     ) {
-        let mut changes = SmallVec::<[_; 2]>::new();
+        let (mut changes, mut slots) = (SmallVec::<[_; 2]>::new(), SmallVec::<[_; 2]>::new());
         for &correction in corrections.iter().filter(|correction| correction.delta != 0) {
             let Correction { rule, stamp, delta } = correction;
             if !is_by_redis(stamp) && !rule.class.is_durable() {
                 self.settle_locally(key.id, now, correction);
             } else if rule.class == Class::Concurrency {
-                self.shared.link.release(key, rule.scope);
+                slots.push(rule.scope);
             } else {
                 changes.push(Change { rule: Arc::clone(rule), stamp, delta });
             }
@@ -73,6 +73,8 @@ impl Section {
             settle.outdate_refusals(self, key);
             self.post(key, settle);
         }
+        // Last, so that whoever gets a slot also meets what its request cost.
+        slots.into_iter().for_each(|scope| self.shared.link.release(key, scope));
     }
 }
 

@@ -134,6 +134,10 @@ impl Queue {
             call.key(name, Mode::Recovery, |call| _ = call.number(number));
             return 1;
         }
+        if self.leases.are_due() {
+            // Slots are freed first, so the settlements of their requests must come next.
+            self.entries.make_contiguous().sort_by_key(|entry| entry.debt.is_none());
+        }
         self.sent = self.entries.len().min(MAX_COMMANDS);
         let commands = || self.entries.range(..self.sent).map(|entry| &entry.command);
         let is_journaled = commands().any(|command| command.if_lost() == IfLost::FindOut);
