@@ -183,7 +183,7 @@ fn ietf_fields_of_several_layers_merge_without_repeating_a_name() {
 
 #[test]
 fn ietf_fields_parse_at_the_extremes() {
-    let huge = TokenBucket::new(999_999_999_999_999, Duration::from_micros(1));
+    let huge = TokenBucket::new(MAX_COUNT, Duration::from_micros(1));
     let limits = limits(&ManualClock::new(), huge)
         .limit(SlidingWindow::new(0, SECOND))
         .headers(Headers::ietf());

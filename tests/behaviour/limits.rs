@@ -97,7 +97,7 @@ fn bucket_does_not_drift_at_300_million_a_second() {
 
 #[test]
 fn bucket_is_exact_at_the_largest_settings() {
-    let (count, year) = (999_999_999_999_999, 366 * 24 * HOUR);
+    let (count, year) = (MAX_COUNT, 366 * 24 * HOUR);
     let clock = ManualClock::new();
     let limiter = limiter(&clock, TokenBucket::new(count, year));
     at_once(limiter.check_n("key", count)).unwrap();

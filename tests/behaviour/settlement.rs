@@ -8,8 +8,6 @@ use tower_quota::{
 
 use crate::support::*;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
-
 fn hold(limiter: &Limiter) -> Permit {
     at_once(limiter.check("a")).unwrap()
 }

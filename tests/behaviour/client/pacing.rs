@@ -6,8 +6,6 @@ use tower::limit::ConcurrencyLimitLayer;
 
 use super::*;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
-
 /// The first request gets a 429 that asks for ten seconds.
 fn refused_once(builder: PoliteBuilder) -> Client {
     client(

@@ -32,12 +32,7 @@ fn expired_keys_are_reclaimed_by_traffic_for_other_keys() {
 fn bytes_are_bounded_as_windows_fill() {
     let (clock, max_bytes) = (ManualClock::new(), 256 << 10);
     let store = Store::from(MemoryStore::new().max_bytes(max_bytes));
-    let limiter = Limiter::builder()
-        .limit(SlidingWindow::new(10_000, HOUR))
-        .clock(&clock)
-        .store(store.clone())
-        .build()
-        .unwrap();
+    let limiter = limiter_in(&store, &clock, SlidingWindow::new(10_000, HOUR));
     for _ in 0..1_000 {
         use_each(&limiter, "key", 100, 1);
         clock.advance(SECOND);
@@ -50,11 +45,8 @@ fn bytes_are_bounded_as_windows_fill() {
 fn bytes_are_bounded_when_the_newest_keys_are_the_largest() {
     let (clock, max_bytes) = (ManualClock::new(), 256 << 10);
     let store = Store::from(MemoryStore::new().max_bytes(max_bytes));
-    let build = |limit: Limit| {
-        Limiter::builder().limit(limit).clock(&clock).store(store.clone()).build().unwrap()
-    };
-    use_each(&build(UsageCap::monthly(5).into()), "pinned", 3_000, 1);
-    let windows = build(SlidingWindow::new(10_000, HOUR).into());
+    use_each(&limiter_in(&store, &clock, UsageCap::monthly(5)), "pinned", 3_000, 1);
+    let windows = limiter_in(&store, &clock, SlidingWindow::new(10_000, HOUR));
     for _ in 0..300 {
         use_each(&windows, "busy", 50, 1);
         clock.advance(SECOND);
