@@ -20,6 +20,15 @@ pub(crate) fn lines<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Lines<'a> 
     headers.iter().find(|&(key, _)| key == name).map_or(Lines::None, |(_, line)| Lines::One(line))
 }
 
+#[inline(always)]
+pub(crate) fn first_line<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
+    match lines(headers, name) {
+        Lines::None => None,
+        Lines::One(line) => Some(line),
+        Lines::Several => headers.get(name),
+    }
+}
+
 /// [`lines`] for two names, in one pass.
 #[inline(always)]
 pub(crate) fn lines_of_both<'a>(

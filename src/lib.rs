@@ -59,7 +59,6 @@ mod limit;
 mod limiter;
 mod lockout;
 mod log_budget;
-#[cfg(any(feature = "client", feature = "redis"))]
 mod memo;
 mod metrics;
 #[cfg(feature = "serde")]

@@ -1,4 +1,4 @@
-//! What has lately been heard from a server, by key, in bounded memory.
+//! What has lately been learned, by key, in bounded memory.
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -25,6 +25,10 @@ impl<V> Memo<V> {
     #[inline]
     pub(crate) fn with<T>(&self, id: KeyDigest, act: impl FnOnce(&mut V) -> T) -> Option<T> {
         self.shard(id).lock().get_mut(&id).map(|note| act(&mut note.value))
+    }
+
+    pub(crate) fn read<T>(&self, id: KeyDigest, read: impl FnOnce(&Note<V>) -> T) -> Option<T> {
+        self.shard(id).lock().get(&id).map(read)
     }
 
     /// `revise` is given the note that is replaced.

@@ -133,7 +133,9 @@ fn wiring_mistake_is_one_error_that_names_the_fix() {
 fn lockout_without_a_peer_address_names_the_fix() {
     let api = lockout(&ManualClock::new(), 5).build().unwrap().layer(Api::default());
     let errors = messages_at("ERROR", &events(|| _ = api.admits(50, Req::default())));
-    assert!(matches!(&errors[..], [error] if error.contains("with_connect_info")), "{errors:?}");
+    let names_each =
+        |error: &str| ["with_connect_info", "TlsConnectInfo"].iter().all(|it| error.contains(it));
+    assert!(matches!(&errors[..], [error] if names_each(error)), "{errors:?}");
 }
 
 #[test]
@@ -155,6 +157,37 @@ fn untrusted_private_proxy_draws_one_warning() {
     assert!(
         matches!(&warnings[..], [warning] if warning.contains("10.0.0.1") && warning.contains("ClientIp::behind"))
     );
+}
+
+#[test]
+fn locking_a_peer_that_sends_forwarding_headers_is_an_error_that_names_the_fix() {
+    let errors = |name| {
+        let api = lockout(&ManualClock::new(), 3).build().unwrap().layer(Api::default());
+        messages_at(
+            "ERROR",
+            &events(|| _ = api.admits(20, keyed("wrong").header(name, "203.0.113.7"))),
+        )
+    };
+    for name in ["x-forwarded-for", "forwarded", "cf-connecting-ip", "true-client-ip"] {
+        let errors = errors(name);
+        assert!(
+            matches!(&errors[..], [it] if it.contains("192.0.2.1") && it.contains("ClientIp::behind"))
+        );
+    }
+    assert_eq!(errors("x-other"), [""; 0]);
+}
+
+#[test]
+fn valid_requests_that_keep_queuing_draw_one_warning() {
+    let warnings = |count| {
+        let mut api = lockout(&ManualClock::new(), 1).build().unwrap().layer(Api::default());
+        let calls =
+            (0..count).map(|n| tower::Service::call(&mut api, keyed(format!("signed-{n}"))));
+        let calls: Vec<_> = calls.collect();
+        messages_at("WARN", &events(|| calls.into_iter().for_each(|call| drop(at_once(call)))))
+    };
+    assert_eq!(warnings(11), [""; 0]);
+    assert!(matches!(&warnings(200)[..], [warning] if warning.contains("AuthenticatedLayer")));
 }
 
 #[test]

@@ -1,11 +1,6 @@
 //! A clock that moves only when a test moves it.
 
-use std::{
-    future::poll_fn,
-    pin::pin,
-    task::Poll,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
 
@@ -81,19 +76,8 @@ impl ManualClock {
         self.hands.borrow().read()
     }
 
-    pub(super) async fn timeout_at<F: Future>(
-        &self,
-        deadline: Tick,
-        future: F,
-    ) -> Option<F::Output> {
-        let mut hands = self.hands.subscribe();
-        let mut passed = pin!(hands.wait_for(|hands| hands.read().tick >= deadline));
-        let mut future = pin!(future);
-        poll_fn(|cx| match future.as_mut().poll(cx) {
-            Poll::Ready(output) => Poll::Ready(Some(output)),
-            Poll::Pending => passed.as_mut().poll(cx).map(|_| None),
-        })
-        .await
+    pub(super) async fn sleep_until(&self, deadline: Tick) {
+        _ = self.hands.subscribe().wait_for(|hands| hands.read().tick >= deadline).await;
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {

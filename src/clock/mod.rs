@@ -3,7 +3,9 @@
 mod manual;
 mod system;
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+
+use futures_timer::Delay;
 
 pub use self::manual::ManualClock;
 use self::system::SystemClock;
@@ -36,12 +38,21 @@ impl Clock {
         deadline: Tick,
         future: F,
     ) -> Option<F::Output> {
+        let (mut future, mut passed) = (pin!(future), pin!(self.sleep_until(deadline)));
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => passed.as_mut().poll(cx).map(|()| None),
+        })
+        .await
+    }
+
+    async fn sleep_until(&self, deadline: Tick) {
         match self {
+            // Tokio's timer would panic on a runtime that was built without it.
             Self::System(clock) => {
-                let left = Duration::from_micros(deadline.since(clock.now().tick));
-                tokio::time::timeout(left, future).await.ok()
+                Delay::new(Duration::from_micros(deadline.since(clock.now().tick))).await;
             }
-            Self::Manual(clock) => clock.timeout_at(deadline, future).await,
+            Self::Manual(clock) => clock.sleep_until(deadline).await,
         }
     }
 

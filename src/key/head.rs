@@ -1,6 +1,6 @@
 //! The view of a request that closures get.
 
-use http::{Extensions, HeaderMap, Method, Request, Uri};
+use http::{Extensions, HeaderMap, Method, Request, Uri, Version};
 
 /// A request without its body.
 ///
@@ -9,6 +9,7 @@ use http::{Extensions, HeaderMap, Method, Request, Uri};
 pub struct RequestHead<'a> {
     method: &'a Method,
     uri: &'a Uri,
+    pub(crate) version: Version,
     headers: &'a HeaderMap,
     extensions: &'a Extensions,
 }
@@ -19,6 +20,7 @@ impl<'a> RequestHead<'a> {
         Self {
             method: request.method(),
             uri: request.uri(),
+            version: request.version(),
             headers: request.headers(),
             extensions: request.extensions(),
         }

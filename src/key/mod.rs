@@ -24,10 +24,13 @@ pub use self::{
 };
 pub(crate) use self::{
     address::DEFAULT_IPV6_PREFIX,
-    client_ip::Resolver,
+    client_ip::{Client, Resolver, has_forwarding_header},
     exempt::Exemptions,
     peer::{NO_PEER_FIX, peer_ip},
-    route::{Endpoint, Route, RouteTable, matched_path, method_name, whole_path},
+    route::{
+        Certainty, Endpoint, Route, RouteTable, is_nested, matched_route, method_name, tidied,
+        whole_path,
+    },
     source::{NoKey, Source},
 };
 use self::{
@@ -133,7 +136,8 @@ impl Key {
     /// The method and template of the axum route, such as `GET /users/{id}`. HEAD counts as GET.
     ///
     /// The Layer must be added to the `Router`, where axum has matched the route. Requests that
-    /// match none share the route `unmatched`. For tonic and hyper, use [`route_in`](Key::route_in).
+    /// match none share the route `unmatched`. Those under `nest_service` share the route `nested`,
+    /// and their 404s are given back. For tonic and hyper, use [`route_in`](Key::route_in).
     #[cfg(feature = "axum")]
     pub fn axum_route() -> Self {
         Self::new(Ok(Kind::AxumRoute))
@@ -142,7 +146,7 @@ impl Key {
     /// Which of `routes` the request is for: a method and template, or a path for any method.
     ///
     /// HEAD counts as GET. All other requests share the route `unmatched`, so made-up paths earn
-    /// no allowances.
+    /// no allowances. A path that can be read as two of the routes gets a 400.
     ///
     /// ```
     /// # use tower_quota::Key;

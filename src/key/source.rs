@@ -49,6 +49,7 @@ pub(crate) enum NoKey<'a> {
     Miswired {
         fix: &'a str,
     },
+    AmbiguousPath,
     Conflict,
 }
 
@@ -74,12 +75,15 @@ impl Source {
             Kind::Closure { read, fix } => (read.0)(request)
                 .ok_or(fix.as_deref().map_or(NoKey::Absent, |fix| NoKey::Miswired { fix })),
             #[cfg(feature = "axum")]
-            Kind::AxumRoute => {
-                Ok(super::route::axum_route(request).map_or(UNMATCHED.into(), KeyValue::from))
-            }
-            Kind::Route(table) => {
-                Ok(table.find(Endpoint::of(request)).map_or(UNMATCHED, String::as_str).into())
-            }
+            Kind::AxumRoute => Ok(match super::route::axum_route(request) {
+                std::borrow::Cow::Borrowed(route) => route.into(),
+                std::borrow::Cow::Owned(route) => route.into(),
+            }),
+            Kind::Route(table) => match table.find(Endpoint::of(request)).as_deref() {
+                Ok([]) => Ok(UNMATCHED.into()),
+                Ok(&[(route, _)]) => Ok(route.into()),
+                _ => Err(NoKey::AmbiguousPath),
+            },
             Kind::Global => Ok(KeyValue::shared()),
             Kind::And(parts) => match (parts.0.read(request), parts.1.read(request)) {
                 (Ok(first), Ok(second)) => Ok(first.and(second)),
@@ -129,6 +133,16 @@ impl Source {
             Kind::And(pair) | Kind::Or(pair) => pair.0.is_loggable() && pair.1.is_loggable(),
             Kind::Credential(_) | Kind::AnyCredential(_) | Kind::Closure { .. } => false,
             _ => true,
+        }
+    }
+
+    pub(crate) fn has_axum_route(&self) -> bool {
+        match &self.0 {
+            #[cfg(feature = "axum")]
+            Kind::AxumRoute => true,
+            Kind::And(pair) | Kind::Or(pair) => pair.0.has_axum_route() || pair.1.has_axum_route(),
+            Kind::Loggable(source) => source.has_axum_route(),
+            _ => false,
         }
     }
 

@@ -45,8 +45,22 @@ pub(crate) struct LockHistory {
 /// Whether an address may call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Access {
-    Open { failures_left: u64 },
-    Locked { wait: Micros },
+    Open {
+        /// It is zero while the failure that earns a lock is on its way to a shared store.
+        failures_left: u64,
+        /// When the last lock ended.
+        since: Tick,
+    },
+    Locked {
+        wait: Micros,
+    },
+}
+
+impl Access {
+    /// Whether the address has been locked at any time since `admitted`, or is about to be.
+    pub(crate) fn is_locked_since(self, admitted: Tick) -> bool {
+        !matches!(self, Self::Open { failures_left: 1.., since } if since <= admitted)
+    }
 }
 
 /// What can happen to a record.
@@ -84,17 +98,23 @@ impl FailureRule {
         })
     }
 
+    /// How long a failure stays in the count.
+    pub(crate) fn window(&self) -> Micros {
+        self.window.length
+    }
+
     /// For an address with no record.
     #[inline]
     pub(crate) fn clean(&self) -> Access {
-        Access::Open { failures_left: self.window.limit }
+        Access::Open { failures_left: self.window.limit, since: Tick(0) }
     }
 
     pub(crate) fn access(&self, record: &Failures, now: Tick) -> Access {
         match record.locks.locked_until.since(now) {
             0 => {
                 let count = self.window.used(&record.hits, Moment::at(now));
-                Access::Open { failures_left: self.window.limit.saturating_sub(count).max(1) }
+                let failures_left = self.window.limit.saturating_sub(count).max(1);
+                Access::Open { failures_left, since: record.locks.counted_from }
             }
             wait => Access::Locked { wait },
         }
@@ -173,7 +193,8 @@ impl Failures {
     }
 
     fn lift(&mut self, now: Tick) {
-        *self = Self::after(LockHistory { counted_from: now, ..LockHistory::NONE });
+        let counted_from = self.locks.counted_from.min(now);
+        *self = Self::after(LockHistory { counted_from, ..LockHistory::NONE });
     }
 
     pub(crate) fn heap_bytes(&self) -> usize {

@@ -11,7 +11,7 @@ use std::sync::{
 use arc_swap::ArcSwap;
 
 use super::{
-    Admission, Allowance, Context, LimiterBuilder, Order, Permit, Policy, RuleSet,
+    Admission, Allowance, Context, LimiterBuilder, Order, Permit, Policy, RuleSet, Waiver,
     builder::Alone,
     caller::{Direct, Remembered},
     rulebook::Rulebook,
@@ -206,7 +206,10 @@ impl Limiter {
                 Ok(_) => Ok(Permit(None)),
                 Err(denial) => Err(set.refuse(&set.rules, denial, now, &subject())),
             }),
-            None => self.charge_by_policy(&subject(), Order { key: digest, now, cost }),
+            None => self.charge_by_policy(
+                &subject(),
+                Order { key: digest, now, cost, waiver: Waiver::NONE },
+            ),
         }
     }
 
@@ -234,7 +237,9 @@ impl Limiter {
     }
 
     fn rule_set<'a>(&self, book: &'a Rulebook) -> &'a Arc<RuleSet> {
-        book.plan(self.plan.as_deref()).rules(|| self.route.as_deref().map(Endpoint::parse))
+        let plan = book.plan(self.plan.as_deref());
+        plan.rules(|| self.route.as_deref().map(Endpoint::parse))
+            .map_or(plan.base(), |(set, _)| set)
     }
 
     /// The limits of this handle's route or plan, if it has chosen either.

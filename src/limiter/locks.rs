@@ -113,28 +113,24 @@ impl Locks {
         self.0.namespace.access(address, &self.0.rule, now)
     }
 
-    /// Counts the failure of a request that was let in at `admitted`, and keeps `slot` until it is
-    /// in the count.
+    /// Counts the failure of a request that was let in at `admitted`. The cooldown that it earned,
+    /// if any, is returned, or else is given to `later` when a shared store has answered.
     pub(crate) fn count_failure(
         &self,
         address: ClientAddr,
         admitted: Tick,
-        slot: impl Send + 'static,
-    ) {
-        let locks = self.clone();
-        let then = move |cooldown: Option<Micros>| {
-            drop(slot);
-            cooldown.into_iter().for_each(|cooldown| locks.report_lock(address, cooldown));
-        };
-        self.0.namespace.count_failure(
-            (self.digest(address), address),
-            &self.0.rule,
-            admitted,
-            then,
-        );
+        later: impl FnOnce(Option<Micros>) + Send + 'static,
+    ) -> Option<Micros> {
+        let address = (self.digest(address), address);
+        self.0.namespace.count_failure(address, &self.0.rule, admitted, later)
     }
 
-    fn report_lock(&self, address: ClientAddr, cooldown: Micros) {
+    /// How long a failure stays in the count.
+    pub(crate) fn window(&self) -> Micros {
+        self.0.rule.window()
+    }
+
+    pub(crate) fn report_lock(&self, address: ClientAddr, cooldown: Micros) {
         self.0.earned.increment(1);
         if self.0.warnings.take(self.now().tick) {
             let (layer, seconds) = (&self.0.namespace.name, whole_seconds(cooldown));

@@ -24,8 +24,8 @@ pub use self::{
 };
 pub(crate) use self::{
     rule_set::{Admission, Order, RuleSet, SetRef},
-    rulebook::Rulebook,
-    tab::{OpenTab, Outcome},
+    rulebook::{PlanRules, Rulebook},
+    tab::{OpenTab, Outcome, Waiver},
 };
 pub(crate) use crate::store::Placement;
 use crate::{KeyDigest, KeyValue, limit::Moment, reply::Voice, store::Namespace};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Context, OpenTab};
+use super::{Context, OpenTab, Waiver};
 use crate::{
     KeyDigest, Refusal,
     decision::{Answer, Correction, Decision, Denial, Report, Ruling, Shortfall, Standings},
@@ -55,6 +55,7 @@ pub(crate) struct Order {
     pub(crate) key: KeyDigest,
     pub(crate) now: Moment,
     pub(crate) cost: u64,
+    pub(crate) waiver: Waiver,
 }
 
 /// A charge that went through.
@@ -165,7 +166,7 @@ impl RuleSet {
     #[inline(always)]
     pub(crate) fn charge(
         &self,
-        Order { key, now, cost }: Order,
+        Order { key, now, cost, .. }: Order,
         wants_standings: bool,
     ) -> Answer<Ruling> {
         let charge = Charge { key, rules: &self.rules, now, cost };
@@ -175,16 +176,16 @@ impl RuleSet {
     #[inline(always)]
     pub(crate) fn conclude(
         self: &Arc<Self>,
-        Order { key, now, cost }: Order,
+        Order { key, now, cost, waiver }: Order,
         Ruling { decision, report, unix }: Ruling,
         subject: &impl Subject,
     ) -> Result<Admission, Refusal> {
         let now = Moment { unix, ..now };
         let stamp = decision.map_err(|denial| self.refuse(&self.rules, denial, now, subject))?;
         self.count_admission(&report.spared);
-        let tab = self.needs_tab.then(|| {
+        let tab = (self.needs_tab || waiver.is_unrouted).then(|| {
             self.note_spared(&self.rules, &report, now, subject);
-            let order = Order { key, now: Moment { tick: stamp, ..now }, cost };
+            let order = Order { key, now: Moment { tick: stamp, ..now }, cost, waiver };
             OpenTab::new(Arc::clone(self), order, &report, subject)
         });
         Ok(Admission { stamp, tab, standings: report.standings, unix })

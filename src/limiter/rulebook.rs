@@ -12,7 +12,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::{Context, Plan, Policy, RuleSet, overrides::Overrides};
 use crate::{
     BuildError, KeyDigest, Limit,
-    key::{Endpoint, Route, RouteTable},
+    key::{Certainty, Endpoint, Route, RouteTable},
     limit::{Class, Rule},
 };
 
@@ -112,12 +112,27 @@ impl Rulebook {
 }
 
 impl PlanRules {
+    /// Returns `None` if the path can be read as more than one route.
     #[inline]
     pub(crate) fn rules<'a>(
         &self,
         endpoint: impl FnOnce() -> Option<Endpoint<'a>>,
-    ) -> &Arc<RuleSet> {
-        self.routes.as_ref().and_then(|routes| routes.find(endpoint()?)).unwrap_or(&self.base)
+    ) -> Option<(&Arc<RuleSet>, Certainty)> {
+        let found = self.routes.as_ref().and_then(|routes| Some(routes.find(endpoint()?)));
+        match found.as_ref().map(Result::as_deref) {
+            None | Some(Ok([])) => Some((&self.base, Certainty::Exact)),
+            Some(Ok(&[only])) => Some(only),
+            Some(_) => None,
+        }
+    }
+
+    pub(crate) fn base(&self) -> &Arc<RuleSet> {
+        &self.base
+    }
+
+    /// Whether any of the plan's limits can refuse.
+    pub(crate) fn is_enforced(&self) -> bool {
+        self.all.iter().any(|rule| !rule.is_shadow)
     }
 }
 

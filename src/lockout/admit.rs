@@ -1,51 +1,44 @@
 //! What a lockout does with a request on its way in.
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
-
-use http::response::Parts;
+use std::{fmt, sync::Arc};
 
 use super::{
-    attempt::Attempt,
-    gate::{Barred, Entry, Gate, Place, Turn},
-    guess::{Guess, Guesses},
-    proofs::Proofs,
+    attempt::{Attempt, Facts},
+    gate::{Barred, Entry, Gate, QueueTicket, SlotGuard},
+    guess::GuessReader,
+    history::History,
+    outcome::Predicates,
+    warnings::Warnings,
 };
 use crate::{
     Cause, ClientAddr, KeyDigest, Locks, Refusal, RequestHead, RequestId,
     decision::{Answer, Footing, Wait},
-    key::{Exemptions, NO_PEER_FIX, Resolver},
+    key::{Client, Exemptions, NO_PEER_FIX, Resolver, has_forwarding_header},
     limit::Access,
     metrics::Decisions,
-    reply::{Subject, Voice},
-    time::{Now, Tick},
+    reply::{Protocol, Subject, Voice},
+    time::Now,
 };
 
-pub(super) type IsFailure = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
-
+/// The state that all of a [`LockoutLayer`](super::LockoutLayer)'s services share.
 pub(super) struct Lockout {
     pub(super) resolver: Resolver,
     pub(super) exemptions: Exemptions,
-    pub(super) guesses: Guesses,
-    pub(super) also_fails: Vec<IsFailure>,
+    pub(super) guesses: GuessReader,
+    pub(super) predicates: Predicates,
     pub(super) locks: Locks,
     pub(super) gate: Arc<Gate>,
-    pub(super) proofs: Proofs,
+    pub(super) history: History,
     pub(super) voice: Arc<Voice>,
     pub(super) decisions: Decisions,
-    pub(super) warned: AtomicBool,
+    pub(super) warnings: Warnings,
 }
 
 /// Why a request does not go straight in. Boxed, since the others would pay to move it.
 pub(super) enum Halt {
     /// The store has yet to say how the address stands.
     Asked(Question),
-    Queued(Attempt, Place),
+    Queued(Attempt, QueueTicket),
     Refused(Refusal),
 }
 
@@ -54,7 +47,7 @@ pub(super) type Admission = Result<Option<Attempt>, Box<Halt>>;
 
 pub(super) struct Question {
     lockout: Arc<Lockout>,
-    client: ClientAddr,
+    client: Client,
     pub(super) footing: Wait<Footing>,
 }
 
@@ -62,8 +55,8 @@ impl Question {
     /// Carries on with the request, now that the store has answered.
     pub(super) fn resume(&self, footing: Footing, request: RequestHead<'_>) -> Admission {
         let Self { lockout, client, .. } = self;
-        let address = (lockout.locks.digest(*client), *client);
-        lockout.admit_client(footing, address, request, lockout.locks.now())
+        let address = lockout.locks.digest(client.address);
+        lockout.admit_client(footing, address, client, request, lockout.locks.now())
     }
 }
 
@@ -85,84 +78,102 @@ impl Lockout {
             return Ok(None);
         }
 
-        let address = (self.locks.digest(client.address), client.address);
-        let footing = match self.locks.look_up(address, now) {
+        let address = self.locks.digest(client.address);
+        let footing = match self.locks.look_up((address, client.address), now) {
             Answer::Now(footing) => footing,
             // Shadow mode delays nobody. It goes by what is known so far.
             Answer::Later(_) if self.locks.is_shadow() => Footing::Record,
             Answer::Later(footing) => {
-                let question =
-                    Question { lockout: Arc::clone(self), client: client.address, footing };
+                let question = Question { lockout: Arc::clone(self), client, footing };
                 return Err(Box::new(Halt::Asked(question)));
             }
         };
-        self.admit_client(footing, address, request, now)
+        self.admit_client(footing, address, &client, request, now)
     }
 
     #[inline(always)]
     fn admit_client(
         self: &Arc<Self>,
         footing: Footing,
-        (address, client): (KeyDigest, ClientAddr),
+        address: KeyDigest,
+        client: &Client,
         request: RequestHead<'_>,
         now: Now,
     ) -> Admission {
         match footing {
             Footing::Record => {}
             Footing::None if !self.locks.is_shadow() => {
-                return self.halt(Barred::UNAVAILABLE, client, request);
+                return self.halt(Barred::UNAVAILABLE, client.address, request);
             }
             Footing::Trust | Footing::None => return Ok(None),
         }
-        let guess = match self.guesses.read(request) {
+        let guess = match self.guesses.read(request, address) {
             Ok(guess) => guess,
             Err(fix) => return self.refuse_miswired(fix, request),
         };
-        let claim = match guess {
-            Guess::Known(credential) => Some(self.guesses.claim(credential, address, request)),
-            Guess::Nothing | Guess::Unique => None,
-        };
-        // Before the store is locked, so that the two are fetched from memory at once.
-        let is_proven =
-            claim.map_or(matches!(guess, Guess::Nothing), |claim| self.proofs.contains(claim));
+        // These come before the store is locked, so that all are fetched from memory at once.
+        let (is_proven, epoch) = (self.history.is_proven(&guess), self.history.epoch(address));
         let access = self.locks.access(address, now);
-        if self.locks.is_shadow() {
-            return self.observe(access, client, request, now.tick);
+        let facts = Facts {
+            address: client.address,
+            guess,
+            admitted: now.tick,
+            epoch,
+            is_proven,
+            is_read_only: request.method().is_safe(),
+            looks_like_proxy: !is_proven
+                && client.is_direct
+                && has_forwarding_header(request.headers()),
+        };
+        let protocol = Protocol::of(request);
+        let attempt = || Attempt { lockout: Arc::clone(self), facts, protocol, held: None };
+        match access {
+            Access::Locked { wait } if self.locks.is_shadow() => {
+                self.decisions.shadow.increment(1);
+                self.voice.note_shadow_lock(
+                    wait,
+                    &Caller::of(request, Some(client.address)),
+                    now.tick,
+                );
+            }
+            Access::Locked { wait } => {
+                return self.halt(Barred::locked(wait), client.address, request);
+            }
+            Access::Open { failures_left: 1.., .. } if is_proven || guess.is_anonymous() => {
+                self.decisions.admitted.increment(1);
+            }
+            _ if self.locks.is_shadow() => self.decisions.admitted.increment(1),
+            _ => return self.enter_gate(attempt(), address, request),
         }
-        if let Access::Locked { wait } = access {
-            return self.halt(Barred::locked(wait), client, request);
-        }
-        let attempt = Attempt::new(self, client, claim, now.tick);
-        if is_proven {
-            self.decisions.admitted.increment(1);
-            return Ok(Some(attempt));
-        }
-        self.enter_gate(attempt, (address, client), guess, request)
+        Ok(Some(attempt()))
     }
 
     #[inline(never)]
     fn enter_gate(
         &self,
         mut attempt: Attempt,
-        (address, client): (KeyDigest, ClientAddr),
-        guess: Guess,
+        address: KeyDigest,
         request: RequestHead<'_>,
     ) -> Admission {
-        match self.gate.enter(address, guess.known()) {
-            Entry::Now(Ok(pass)) => {
-                attempt.hold(pass);
+        match self.gate.enter(address, attempt.facts.guess.credential()) {
+            Entry::Now(Ok(slot)) => {
+                attempt.hold(slot, false);
                 Ok(Some(attempt))
             }
-            Entry::Now(Err(barred)) => self.halt(barred, client, request),
-            Entry::Queued(place) => Err(Box::new(Halt::Queued(attempt, place))),
+            Entry::Now(Err(barred)) => self.halt(barred, attempt.facts.address, request),
+            Entry::Queued(ticket) => Err(Box::new(Halt::Queued(attempt, ticket))),
         }
     }
 
-    /// Waits for a place in the gate, and then for any news of the address from other instances.
-    pub(super) fn wait_for(&self, place: Place, client: ClientAddr) -> Wait<Result<Turn, Barred>> {
+    /// Waits for a slot in the gate, and then for any news of the address from other instances.
+    pub(super) fn wait_for(
+        &self,
+        ticket: QueueTicket,
+        client: ClientAddr,
+    ) -> Wait<Result<SlotGuard, Barred>> {
         let locks = self.locks.clone();
         Box::pin(async move {
-            let turn = place.wait().await?;
+            let turn = ticket.wait().await?;
             match locks.look_up((locks.digest(client), client), locks.now()).get().await {
                 Footing::Record | Footing::Trust => Ok(turn),
                 Footing::None => Err(Barred::UNAVAILABLE),
@@ -170,22 +181,11 @@ impl Lockout {
         })
     }
 
-    /// In shadow mode failures are counted and locks are reported, but nobody is refused or queued.
-    #[inline(never)]
-    fn observe(
-        self: &Arc<Self>,
-        access: Access,
-        address: ClientAddr,
-        request: RequestHead<'_>,
-        now: Tick,
-    ) -> Admission {
-        if let Access::Locked { wait } = access {
-            self.decisions.shadow.increment(1);
-            self.voice.note_shadow_lock(wait, &Caller { request, address: Some(address) }, now);
-        } else {
-            self.decisions.admitted.increment(1);
-        }
-        Ok(Some(Attempt::new(self, address, None, now)))
+    /// Makes the refusal that goes out in a response's place.
+    #[cold]
+    pub(super) fn withhold(&self, address: ClientAddr) -> Refusal {
+        let caller = Caller { request_id: RequestId::current(), address: Some(address) };
+        self.voice.refuse(Cause::Withheld, None, &caller, self.locks.now().tick)
     }
 
     #[cold]
@@ -196,7 +196,7 @@ impl Lockout {
         request: RequestHead<'_>,
     ) -> Admission {
         self.decisions.refused.increment(1);
-        let caller = Caller { request, address: Some(client) };
+        let caller = Caller::of(request, Some(client));
         let refusal =
             self.voice.refuse(barred.cause, Some(barred.wait), &caller, self.locks.now().tick);
         Err(Box::new(Halt::Refused(refusal)))
@@ -205,17 +205,11 @@ impl Lockout {
     /// A proxy that names no clients turns the lockout off. Its health checks have no credential.
     #[inline(never)]
     fn warn_if_not_forwarded(&self, proxy: ClientAddr, request: RequestHead<'_>) {
-        if !self.warned.load(Relaxed)
-            && let Some(header) = self.resolver.missing_header(request)
-            && let Ok(Guess::Known(_) | Guess::Unique) = self.guesses.read(request)
-            && !self.warned.swap(true, Relaxed)
-        {
-            tracing::warn!(
-                target: "tower_quota",
-                "{proxy} is trusted but sent a credential without `{header}`, so its failures lock \
-                 nobody; if it is your proxy, have it send that header",
-            );
-        }
+        self.warnings.proxy_named_nobody(proxy, || {
+            let header = self.resolver.missing_header(request)?;
+            let guess = self.guesses.read(request, self.locks.digest(proxy)).ok()?;
+            (!guess.is_anonymous()).then_some(header)
+        });
     }
 
     #[cold]
@@ -224,7 +218,7 @@ impl Lockout {
         if self.locks.is_shadow() {
             return Ok(None);
         }
-        let caller = Caller { request, address: None };
+        let caller = Caller::of(request, None);
         let refusal = self.voice.refuse(Cause::Misconfigured, None, &caller, self.locks.now().tick);
         Err(Box::new(Halt::Refused(refusal)))
     }
@@ -239,14 +233,20 @@ impl fmt::Debug for Lockout {
     }
 }
 
-struct Caller<'a> {
-    request: RequestHead<'a>,
+struct Caller {
+    request_id: Option<RequestId>,
     address: Option<ClientAddr>,
 }
 
-impl Subject for Caller<'_> {
+impl Caller {
+    fn of(request: RequestHead<'_>, address: Option<ClientAddr>) -> Self {
+        Self { request_id: request.extensions().get().cloned(), address }
+    }
+}
+
+impl Subject for Caller {
     fn request_id(&self) -> Option<RequestId> {
-        self.request.extensions().get().cloned()
+        self.request_id.clone()
     }
 
     fn address(&self) -> Option<ClientAddr> {

@@ -6,10 +6,11 @@ use http::response::Parts;
 
 use super::{
     Lockout, LockoutLayer,
-    admit::IsFailure,
     gate::Gate,
-    guess::{Credential, Guesses},
-    proofs::Proofs,
+    guess::{Credential, GuessReader},
+    history::History,
+    outcome::Predicates,
+    warnings::Warnings,
 };
 use crate::{
     BuildError, ClientIp, Headers, Key, Locks, ManualClock, Replies, RequestHead, Store,
@@ -26,7 +27,7 @@ pub struct LockoutBuilder {
     cap: Option<Duration>,
     auth_time: Duration,
     credential: Result<Credential, BuildError>,
-    also_fails: Vec<IsFailure>,
+    predicates: Predicates,
     is_shadow: bool,
     exemptions: Exemptions,
     replies: Replies,
@@ -42,7 +43,7 @@ impl LockoutBuilder {
             cap: None,
             auth_time: Duration::from_secs(1),
             credential: Ok(Credential::UsualHeaders),
-            also_fails: Vec::new(),
+            predicates: Predicates::default(),
             is_shadow: false,
             exemptions: Exemptions::default(),
             replies: Replies::default(),
@@ -69,10 +70,12 @@ impl LockoutBuilder {
     /// Says where the credential is, so that parallel guesses can be told apart.
     /// The default is the `Authorization` and `x-api-key` headers together.
     pub fn credential(self, credential: Key) -> Self {
-        Self { credential: credential.build().map(Credential::Named), ..self }
+        Self { credential: credential.build().map(Box::new).map(Credential::Named), ..self }
     }
 
     /// Treats every request as a different guess: for login forms, whose credential is in the body.
+    ///
+    /// A request then holds its place in the gate until it is answered, and every 401 counts.
     pub fn for_login(self) -> Self {
         Self { credential: Ok(Credential::Unseen), ..self }
     }
@@ -80,17 +83,30 @@ impl LockoutBuilder {
     /// Sets the longest that auth takes to refuse a credential. The default is 1 second.
     ///
     /// An unproven credential holds back other guesses from its address for that long at most, so
-    /// that slow handlers do not. Raise it for a password hash that can be slower under load.
+    /// that slow handlers do not, and so does one whose caller has hung up. Raise it for a password hash
+    /// that can be slower under load.
     pub fn auth_time(self, auth_time: Duration) -> Self {
         Self { auth_time, ..self }
     }
 
     /// Also counts responses for which `is_failure` is true. Each call adds a predicate.
+    ///
+    /// If it panics, the response counts unless it is a success.
     pub fn also_count(
         mut self,
         is_failure: impl Fn(&Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.also_fails.push(Box::new(is_failure));
+        self.predicates.also_count.push(Box::new(is_failure));
+        self
+    }
+
+    /// Does not count responses for which `is_harmless` is true, even 401s and those that
+    /// [`also_count`](Self::also_count) picks. Each call adds a predicate.
+    ///
+    /// Pick only what a wrong credential can never get, such as the 401 for a session that was
+    /// once valid. A predicate that panics ignores nothing.
+    pub fn ignore(mut self, is_harmless: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+        self.predicates.ignore.push(Box::new(is_harmless));
         self
     }
 
@@ -145,18 +161,20 @@ impl LockoutBuilder {
         let locks = Locks::new(self.placement, rule, resolver.ipv6_prefix, self.is_shadow)?;
         let decisions = Decisions::new(name.as_deref(), "lockout");
         let voice = Voice::new(name, Headers::none(), self.replies)?;
-        let slot_lifetime = checked_period("auth_time", self.auth_time)?;
+        let auth_time = checked_period("auth_time", self.auth_time)?;
+        let credential = self.credential?;
+        let is_login = matches!(credential, Credential::Unseen);
         let lockout = Lockout {
             resolver,
             exemptions: self.exemptions.build()?,
-            guesses: Guesses::new(self.credential?),
-            also_fails: self.also_fails,
-            gate: Arc::new(Gate::new(locks.clone(), slot_lifetime)),
-            proofs: Proofs::new(),
+            guesses: GuessReader::new(credential),
+            predicates: self.predicates,
+            gate: Arc::new(Gate::new(locks.clone(), auth_time, is_login)),
+            history: History::new(locks.window()),
             locks,
             voice,
             decisions,
-            warned: false.into(),
+            warnings: Warnings::new(),
         };
         Ok(LockoutLayer { lockout: Arc::new(lockout) })
     }

@@ -13,7 +13,7 @@ use tower_service::Service;
 use super::{
     admit::{Admission, Halt, Question},
     attempt::Attempt,
-    gate::{Barred, Entry, Pass, Turn},
+    gate::{Barred, Entry, SlotGuard},
 };
 use crate::{RequestHead, ResponseBody, decision::Wait, readiness, reply::Rejection};
 
@@ -57,8 +57,8 @@ struct Queued {
 }
 
 enum QueueWait {
-    ForGate(Wait<Result<Turn, Barred>>),
-    ForService(Option<Turn>),
+    ForGate(Wait<Result<SlotGuard, Barred>>),
+    ForService(Option<SlotGuard>),
 }
 
 impl<S: Service<Request<B>> + Clone, B> LockoutFuture<S, B> {
@@ -81,7 +81,8 @@ impl<S: Service<Request<B>> + Clone, B> LockoutFuture<S, B> {
             Halt::Asked(question) => Reason::Store(question),
             Halt::Queued(attempt, place) => {
                 readiness::release(&mut inner);
-                let wait = QueueWait::ForGate(attempt.lockout.wait_for(place, attempt.address));
+                let wait =
+                    QueueWait::ForGate(attempt.lockout.wait_for(place, attempt.facts.address));
                 Reason::Queue(Queued { attempt: Some(attempt), wait })
             }
             Halt::Refused(refusal) => {
@@ -100,7 +101,7 @@ impl Queued {
         &mut self,
         inner: &mut S,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Result<Pass, Barred>, S::Error>> {
+    ) -> Poll<Result<Result<SlotGuard, Barred>, S::Error>> {
         loop {
             match &mut self.wait {
                 QueueWait::ForGate(turn) => match ready!(turn.as_mut().poll(cx)) {
@@ -109,13 +110,13 @@ impl Queued {
                 },
                 QueueWait::ForService(turn) => {
                     ready!(inner.poll_ready(cx))?;
-                    match turn.take().expect("polled after completion").take() {
+                    match turn.take().expect("polled after completion").renew() {
                         Entry::Now(outcome) => return Poll::Ready(Ok(outcome)),
                         Entry::Queued(place) => {
                             readiness::release(inner);
                             let attempt = self.attempt.as_ref().expect("polled after completion");
                             self.wait = QueueWait::ForGate(
-                                attempt.lockout.wait_for(place, attempt.address),
+                                attempt.lockout.wait_for(place, attempt.facts.address),
                             );
                         }
                     }
@@ -124,15 +125,15 @@ impl Queued {
         }
     }
 
-    fn leave(&mut self, outcome: Result<Pass, Barred>, request: RequestHead<'_>) -> Admission {
+    fn leave(&mut self, outcome: Result<SlotGuard, Barred>, request: RequestHead<'_>) -> Admission {
         let mut attempt = self.attempt.take().expect("polled after completion");
         match outcome {
             Ok(pass) => {
-                attempt.admitted = attempt.lockout.locks.now().tick;
-                attempt.hold(pass);
+                attempt.facts.admitted = attempt.lockout.locks.now().tick;
+                attempt.hold(pass, true);
                 Ok(Some(attempt))
             }
-            Err(barred) => attempt.lockout.halt(barred, attempt.address, request),
+            Err(barred) => attempt.lockout.halt(barred, attempt.facts.address, request),
         }
     }
 }
@@ -152,15 +153,16 @@ where
         };
         let mut result = ready!(future.poll(cx));
         let guard = match &mut result {
-            Ok(response) => attempt
-                .take_if(|attempt| !attempt.ignores(response))
-                .and_then(|it| it.on_response(response)),
-            Err(error) => {
-                attempt.take().into_iter().for_each(|attempt| attempt.on_error(error));
-                None
-            }
+            Ok(response) => match attempt.take_if(|attempt| !attempt.is_routine(response)) {
+                Some(attempt) => attempt.on_response(response),
+                None => Ok(None),
+            },
+            Err(error) => attempt.take().map_or(Ok(()), |it| it.on_error(error)).map(|()| None),
         };
-        Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, guard))))
+        Poll::Ready(match guard {
+            Ok(guard) => result.map(|response| response.map(|body| ResponseBody::new(body, guard))),
+            Err(mut rejection) => Ok(rejection.send()),
+        })
     }
 }
 

@@ -2,17 +2,25 @@
 //!
 //! Counting verdicts is not enough, since a thousand guesses can be sent before the first comes
 //! back. So the [`gate`] lets in no more unproven credentials than an address has failures left,
-//! and [`proofs`] keeps honest callers from ever meeting it.
+//! and whatever it cannot hold back has its response withheld once the lock is earned.
+//!
+//! A request goes through [`admit`] and becomes an [`attempt`]. Its response's [`outcome`] and the
+//! lockout's [`history`] give a [`verdict`].
 
 mod admit;
 mod attempt;
+mod authenticated;
 mod builder;
 mod future;
 mod gate;
 mod guess;
-mod marker;
-mod proofs;
+mod history;
+mod outcome;
+mod seen;
 mod service;
+mod standard_headers;
+mod verdict;
+mod warnings;
 
 use std::sync::Arc;
 
@@ -20,9 +28,9 @@ use tower_layer::Layer;
 
 use self::admit::Lockout;
 pub use self::{
+    authenticated::{AuthenticatedLayer, AuthenticatedService},
     builder::LockoutBuilder,
     future::LockoutFuture,
-    marker::{AuthenticatedLayer, AuthenticatedService},
     service::LockoutService,
 };
 use crate::{ClientIp, Locks};
@@ -33,8 +41,12 @@ use crate::{ClientIp, Locks};
 /// A success clears nothing, retrying while locked extends nothing, and no reply tells how many
 /// tries are left.
 ///
-/// Guessing in parallel gains nothing: an address may have only as many unproven credentials
-/// awaiting a verdict as it has failures left, and the rest queue. Queuing uses Tokio's timer.
+/// Guessing in parallel gains nothing. An address may have only as many unproven credentials
+/// awaiting a verdict as it has failures left, and the rest queue. A request that is still in
+/// progress when the lock is earned gets a 503, unless its credential is proven.
+///
+/// Honest clients are not locked out for what they do by themselves: the first failures of a token
+/// that has just expired, and a repeated challenge to a request with no credential, do not count.
 ///
 /// ```
 /// use std::time::Duration;

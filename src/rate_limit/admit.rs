@@ -9,9 +9,9 @@ use crate::{
     Allowance, Cause, ClientAddr, Headers, KeyDigest, KeyValue, Limiter, Meter, Refusal,
     RequestHead, RequestId,
     decision::{Answer, Denial, Report, Ruling, Wait},
-    key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, peer_ip},
+    key::{Endpoint, Exemptions, NO_PEER_FIX, NoKey, Resolver, Source, is_nested, peer_ip},
     limit::Moment,
-    limiter::{Admission, Order, Outcome, RuleSet, Rulebook},
+    limiter::{Admission, Order, Outcome, PlanRules, RuleSet, Rulebook, Waiver},
     reply::{Snapshot, Subject},
     time::{Now, Tick},
 };
@@ -37,6 +37,7 @@ pub(super) struct Options {
     pub(super) billing_day: Read<Option<u8>>,
     pub(super) keeps_charge: bool,
     pub(super) exposes_allowance: bool,
+    pub(super) has_axum_route: bool,
 }
 
 /// Why a request does not go straight in.
@@ -107,14 +108,21 @@ impl RateLimit {
     ) -> Result<Option<Receipt>, Halt> {
         self.limiter.with_rulebook(|book| {
             let head = RequestHead::of(request);
-            let set = self.rule_set(book, head);
+            let plan = self.plan(book, head);
+            let Some((set, certainty)) = plan.rules(|| Some(Endpoint::of(head))) else {
+                let (caller, voice) = (self.caller(head, Some(key)), self.limiter.voice());
+                let refuse = || voice.refuse(Cause::AmbiguousPath, None, &caller, now.tick).into();
+                return if plan.is_enforced() { Err(refuse()) } else { Ok(None) };
+            };
             if set.rules.is_empty() {
                 return Ok(None);
             }
             let set = &*book.for_key(key, set);
             let cost = self.options.cost.as_ref().map_or(1, |cost| cost(head));
             let billing_day = self.options.billing_day.as_ref().and_then(|day| day(head));
-            let order = Order { key, now: Moment { billing_day, ..now }, cost };
+            let is_unrouted = self.options.has_axum_route && is_nested(head);
+            let waiver = Waiver { certainty, is_unrouted };
+            let order = Order { key, now: Moment { billing_day, ..now }, cost, waiver };
             match set.charge(order, self.options.exposes_allowance || self.headers.is_some()) {
                 Answer::Now(ruling) => Ok(Some(self.conclude(set, order, ruling, request)?)),
                 Answer::Later(ruling) => {
@@ -181,9 +189,8 @@ impl RateLimit {
     }
 
     #[inline]
-    fn rule_set<'a>(&self, book: &'a Rulebook, request: RequestHead<'_>) -> &'a Arc<RuleSet> {
-        let plan = self.options.plan.as_ref().and_then(|plan| plan(request));
-        book.plan(plan).rules(|| Some(Endpoint::of(request)))
+    fn plan<'a>(&self, book: &'a Rulebook, request: RequestHead<'_>) -> &'a PlanRules {
+        book.plan(self.options.plan.as_ref().and_then(|plan| plan(request)))
     }
 
     fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, Refusal> {
@@ -196,35 +203,42 @@ impl RateLimit {
         };
         match resolver.client(request) {
             Some(client) => Ok(self.exemptions.covers_client(&client)),
-            None => self.refuse_unidentified(Some(NO_PEER_FIX), request).map_or(Ok(true), Err),
+            None => self
+                .refuse_unidentified(NoKey::Miswired { fix: NO_PEER_FIX }, request)
+                .map_or(Ok(true), Err),
         }
     }
 
     #[inline(never)]
     fn digest(&self, request: RequestHead<'_>) -> Result<Option<KeyDigest>, Refusal> {
-        let fix = match self.key.read(request) {
-            Ok(value) => return Ok(Some(self.limiter.digest(value))),
-            Err(NoKey::Absent) => return Ok(Some(self.limiter.digest(KeyValue::shared()))),
-            Err(NoKey::Miswired { fix }) => Some(fix),
-            Err(NoKey::Conflict) => None,
-        };
-        self.refuse_unidentified(fix, request).map_or(Ok(None), Err)
+        match self.key.read(request) {
+            Ok(value) => Ok(Some(self.limiter.digest(value))),
+            Err(NoKey::Absent) => Ok(Some(self.limiter.digest(KeyValue::shared()))),
+            Err(reason) => self.refuse_unidentified(reason, request).map_or(Ok(None), Err),
+        }
     }
 
-    /// For a wiring mistake, which has a `fix`, or else conflicting credentials. A request that no
-    /// limit could refuse is not refused for these either.
+    /// A request that no limit could refuse is not refused for its key either.
     #[cold]
-    fn refuse_unidentified(&self, fix: Option<&str>, request: RequestHead<'_>) -> Option<Refusal> {
+    fn refuse_unidentified(&self, reason: NoKey<'_>, request: RequestHead<'_>) -> Option<Refusal> {
         let (has_limits, is_enforced) = self.limiter.with_rulebook(|book| {
-            let set = self.rule_set(book, request);
-            (!set.rules.is_empty(), set.is_enforced())
+            let plan = self.plan(book, request);
+            match plan.rules(|| Some(Endpoint::of(request))) {
+                Some((set, _)) => (!set.rules.is_empty(), set.is_enforced()),
+                None => (true, plan.is_enforced()),
+            }
         });
         let voice = self.limiter.voice();
-        if let Some(fix) = fix.filter(|_| has_limits) {
-            voice.name_the_fix(fix);
-        }
-        let cause =
-            if fix.is_some() { Cause::Misconfigured } else { Cause::ConflictingCredentials };
+        let cause = match reason {
+            NoKey::Miswired { fix } => {
+                if has_limits {
+                    voice.name_the_fix(fix);
+                }
+                Cause::Misconfigured
+            }
+            NoKey::AmbiguousPath => Cause::AmbiguousPath,
+            NoKey::Absent | NoKey::Conflict => Cause::ConflictingCredentials,
+        };
         is_enforced.then(|| {
             voice.refuse(cause, None, &self.caller(request, None), self.limiter.now(None).tick)
         })
@@ -263,7 +277,11 @@ impl From<Refusal> for Halt {
 impl Options {
     #[inline]
     fn are_default(&self) -> bool {
-        self.plan.is_none() && self.cost.is_none() && !self.keeps_charge && !self.exposes_allowance
+        self.plan.is_none()
+            && self.cost.is_none()
+            && !self.keeps_charge
+            && !self.exposes_allowance
+            && !self.has_axum_route
     }
 }
 

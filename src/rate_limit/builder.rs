@@ -115,7 +115,7 @@ impl RateLimitBuilder {
             let problem = "say how to find the client's address with `.client_ip(..)`";
             return Err(BuildError::new("exempt_addresses", problem));
         }
-        let options = settings.options;
+        let options = Options { has_axum_route: key.has_axum_route(), ..settings.options };
         let headers =
             Some(limiter.voice().headers).filter(|headers| headers.are_sent_on_admission());
         let rate_limit = RateLimit { limiter, key, resolver, exemptions, options, headers };

@@ -115,9 +115,8 @@ impl Settlement {
 }
 
 impl BodyGuard for OpenTab {
-    fn on_trailers(&mut self, trailers: &HeaderMap) {
-        if let Some(Status(status)) = Status::of_trailers(trailers) {
-            self.set_outcome(Outcome::Status(status));
-        }
+    fn on_frame(&mut self, trailers: Option<&HeaderMap>) -> Option<HeaderMap> {
+        self.set_outcome(Outcome::Status(Status::of_trailers(trailers?)?.0));
+        None
     }
 }

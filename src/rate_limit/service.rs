@@ -11,7 +11,10 @@ use tower_service::Service;
 
 use super::{RateLimit, RateLimitFuture, admit::Halt};
 use crate::{
-    KeyDigest, Refusal, RequestHead, ResponseBody, limit::Moment, limiter::Order, readiness,
+    KeyDigest, Refusal, RequestHead, ResponseBody,
+    limit::Moment,
+    limiter::{Order, Waiver},
+    readiness,
 };
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
@@ -60,7 +63,7 @@ where
             Err(denial) => {
                 let refusal = layer.refuse(
                     set,
-                    Order { key, now, cost: 1 },
+                    Order { key, now, cost: 1, waiver: Waiver::NONE },
                     denial,
                     RequestHead::of(&request),
                 );

@@ -13,7 +13,9 @@ use pin_project_lite::pin_project;
 
 /// Work that outlasts the response head. It is dropped when the body ends, fails or is dropped.
 pub(crate) trait BodyGuard: Send + Sync {
-    fn on_trailers(&mut self, trailers: &HeaderMap);
+    /// Is called before each frame goes out, and before the end. If it returns trailers, they end
+    /// the body in that frame's place.
+    fn on_frame(&mut self, trailers: Option<&HeaderMap>) -> Option<HeaderMap>;
 }
 
 pin_project! {
@@ -67,8 +69,8 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let this = self.project();
-        let Some(mut body) = this.inner.as_pin_mut() else {
+        let mut this = self.project();
+        let Some(mut body) = this.inner.as_mut().as_pin_mut() else {
             return Poll::Ready(match this.extra.take().map(|extra| *extra) {
                 Some(Extra::Refusal(bytes)) => Some(Ok(Frame::data(bytes))),
                 _ => None,
@@ -77,8 +79,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         let frame = ready!(body.as_mut().poll_frame(cx));
         if let Some(Extra::Guard(guard)) = this.extra.as_deref_mut() {
             let last = frame.as_ref().and_then(|frame| frame.as_ref().ok());
-            if let Some(trailers) = last.and_then(Frame::trailers_ref) {
-                guard.on_trailers(trailers);
+            if let Some(trailers) = guard.on_frame(last.and_then(Frame::trailers_ref)) {
+                this.inner.set(None);
+                *this.extra = None;
+                return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
             }
             // Before the last bytes go out, so that the caller's next request finds it all settled.
             if !last.is_some_and(Frame::is_data) || body.is_end_stream() {

@@ -33,6 +33,11 @@ pub enum Cause {
     /// The server gave the Layer no peer address or key extension: 500 `LIMITER_MISCONFIGURED`.
     /// The log names the fix.
     Misconfigured,
+    /// The address earned a lock while this request was in progress, and its response could have
+    /// told a guesser something: 503 `RESPONSE_WITHHELD`. The handler may have run.
+    Withheld,
+    /// The path can be read as more than one route: 400 `AMBIGUOUS_PATH`.
+    AmbiguousPath,
 }
 
 /// None of these strings needs escaping in JSON or in `grpc-message`.
@@ -46,7 +51,7 @@ pub(super) struct Wording {
 
 impl Cause {
     /// In the order of their discriminants.
-    pub(super) const ALL: [Cause; 9] = [
+    pub(super) const ALL: [Cause; 11] = [
         Self::RateLimit,
         Self::Lockout,
         Self::Concurrency,
@@ -56,6 +61,8 @@ impl Cause {
         Self::CostExceedsLimit,
         Self::ConflictingCredentials,
         Self::Misconfigured,
+        Self::Withheld,
+        Self::AmbiguousPath,
     ];
 
     /// The `code` of the problem document, such as `RATE_LIMIT_EXCEEDED`.
@@ -126,6 +133,18 @@ impl Cause {
                 code: "CONFLICTING_CREDENTIALS",
                 title: "Conflicting credentials",
                 detail: "The request has different copies of its credential. Send only one.",
+            },
+            Self::Withheld => Wording {
+                code: "RESPONSE_WITHHELD",
+                title: "Response withheld",
+                detail: "This address was locked out while the request was in progress. The request may have been carried out.",
+                ..Self::Unavailable.wording()
+            },
+            Self::AmbiguousPath => Wording {
+                code: "AMBIGUOUS_PATH",
+                title: "Ambiguous path",
+                detail: "The path can be read as more than one route. Send it without dot segments, extra slashes or needless escapes.",
+                ..Self::ConflictingCredentials.wording()
             },
             Self::Misconfigured => Wording {
                 status: StatusCode::INTERNAL_SERVER_ERROR,

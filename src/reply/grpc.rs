@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::{Cause, decimal::decimal};
 use crate::{
-    header_scan::{self, Lines},
+    header_scan,
     time::{MILLISECOND, Micros, SECOND},
 };
 
@@ -27,32 +27,7 @@ impl GrpcCode {
     #[inline]
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
         static NAME: HeaderName = STATUS;
-        let line = match header_scan::lines(headers, &NAME) {
-            Lines::None => return None,
-            Lines::One(line) => line,
-            Lines::Several => headers.get(STATUS)?,
-        };
-        line.to_str().ok()?.parse().ok().map(Self)
-    }
-
-    /// The status that tonic will make of `error`: that of a `Status` anywhere in its sources.
-    #[cfg(feature = "tonic")]
-    pub(super) fn of_error<E: 'static>(error: &E) -> Option<Self> {
-        use std::{any::Any, error::Error};
-
-        let error: &dyn Any = error;
-        let status = error.downcast_ref::<tonic::Status>().or_else(|| {
-            let boxed: &(dyn Error + 'static) =
-                &**error.downcast_ref::<Box<dyn Error + Send + Sync>>()?;
-            std::iter::successors(Some(boxed), |&error| error.source())
-                .find_map(|error| error.downcast_ref())
-        });
-        status.map(|status| Self(status.code() as u16))
-    }
-
-    #[cfg(not(feature = "tonic"))]
-    pub(super) fn of_error<E>(_: &E) -> Option<Self> {
-        None
+        header_scan::first_line(headers, &NAME)?.to_str().ok()?.parse().ok().map(Self)
     }
 
     /// As `google.rpc.Code` maps them.
@@ -61,6 +36,29 @@ impl GrpcCode {
             [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
         BY_CODE.get(usize::from(self.0)).copied().unwrap_or(500)
     }
+}
+
+/// The trailers that tonic will make of `error`: those of a `Status` anywhere in its sources.
+#[cfg(feature = "tonic")]
+pub(crate) fn error_trailers<E: 'static>(error: &E) -> Option<HeaderMap> {
+    use std::{any::Any, error::Error};
+
+    let error: &dyn Any = error;
+    let status = error.downcast_ref::<tonic::Status>().or_else(|| {
+        let boxed: &(dyn Error + 'static) =
+            &**error.downcast_ref::<Box<dyn Error + Send + Sync>>()?;
+        std::iter::successors(Some(boxed), |&error| error.source())
+            .find_map(|error| error.downcast_ref())
+    })?;
+    let mut trailers = HeaderMap::new();
+    // The code is written first, and is all that must be there.
+    _ = status.add_header(&mut trailers);
+    Some(trailers)
+}
+
+#[cfg(not(feature = "tonic"))]
+pub(crate) fn error_trailers<E>(_: &E) -> Option<HeaderMap> {
+    None
 }
 
 /// Whether this is the content type of gRPC or gRPC-Web.

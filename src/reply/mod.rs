@@ -17,8 +17,9 @@ pub use self::{
 };
 pub(crate) use self::{
     body::{BodyGuard, Guard},
+    grpc::error_trailers,
     headers::{Prepared, Snapshot},
-    refusal::{Breach, Rejection},
+    refusal::{Breach, Protocol, Rejection},
     status::Status,
     voice::{Subject, Voice},
 };

@@ -4,7 +4,7 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 
@@ -12,6 +12,7 @@ use super::{Cause, Snapshot, Voice, decimal::decimal, grpc, headers::refusal_hea
 use crate::{
     RequestHead, RequestId, ResponseBody,
     decision::Denial,
+    header_scan,
     limit::Rule,
     time::{Micros, whole_seconds},
 };
@@ -97,10 +98,23 @@ impl Refusal {
     /// A Layer's answer to `request`, in the protocol that it spoke.
     pub(crate) fn answer(mut self, request: RequestHead<'_>) -> Rejection {
         self.0.from_layer = true;
-        let form = match request.headers().get(CONTENT_TYPE).filter(|value| grpc::is_grpc(value)) {
-            Some(content_type) => Form::Grpc(Box::new(content_type.clone())),
-            None if request.method() == Method::HEAD => Form::Head,
-            None => Form::Http,
+        let form = match Protocol::of(request) {
+            Protocol::Http => Form::Http,
+            Protocol::Head => Form::Head,
+            _ => Form::Grpc(Box::new(request.headers()[CONTENT_TYPE].clone())),
+        };
+        Rejection(Some((self, form)))
+    }
+
+    /// A Layer's answer to a request whose handler may have run.
+    pub(crate) fn in_place_of_response(self, protocol: Protocol) -> Rejection {
+        let grpc = |content_type| Form::Grpc(Box::new(HeaderValue::from_static(content_type)));
+        let form = match protocol {
+            Protocol::Http => Form::Http,
+            Protocol::Head => Form::Head,
+            Protocol::Grpc => grpc("application/grpc"),
+            Protocol::GrpcWeb => grpc("application/grpc-web"),
+            Protocol::GrpcWebText => grpc("application/grpc-web-text"),
         };
         Rejection(Some((self, form)))
     }
@@ -121,7 +135,7 @@ impl Refusal {
         response
     }
 
-    fn grpc_headers(&self) -> HeaderMap {
+    pub(crate) fn grpc_headers(&self) -> HeaderMap {
         let mut headers = self.headers(None);
         grpc::write_status(&mut headers, self.cause(), self.0.wait);
         headers
@@ -146,8 +160,34 @@ pub(crate) struct Rejection(Option<(Refusal, Form)>);
 enum Form {
     Http,
     Head,
-    /// With the request's content type.
+    /// It has the reply's content type.
     Grpc(Box<HeaderValue>),
+}
+
+/// What a request's reply must look like, in a form that is cheap to keep.
+#[derive(Clone, Copy)]
+pub(crate) enum Protocol {
+    Http,
+    Head,
+    Grpc,
+    GrpcWeb,
+    GrpcWebText,
+}
+
+impl Protocol {
+    #[inline]
+    pub(crate) fn of(request: RequestHead<'_>) -> Self {
+        static NAME: HeaderName = CONTENT_TYPE;
+        match header_scan::first_line(request.headers(), &NAME).filter(|it| grpc::is_grpc(it)) {
+            Some(content_type) => match content_type.as_bytes().get("application/grpc".len()..) {
+                Some([b'-', _, _, _, b'-', ..]) => Self::GrpcWebText,
+                Some([b'-', ..]) => Self::GrpcWeb,
+                _ => Self::Grpc,
+            },
+            None if request.method() == Method::HEAD => Self::Head,
+            None => Self::Http,
+        }
+    }
 }
 
 impl Rejection {

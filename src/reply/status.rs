@@ -43,7 +43,13 @@ impl Status {
 
     /// An error that is no gRPC status is the server's own failure.
     pub(crate) fn of_error<E: 'static>(error: &E) -> Self {
-        GrpcCode::of_error(error).map_or(Self::SERVER_ERROR, |code| Self(code.http_status()))
+        let trailers = grpc::error_trailers(error);
+        trailers.as_ref().and_then(Self::of_trailers).unwrap_or(Self::SERVER_ERROR)
+    }
+
+    /// A 304 is not one, since it stands for the resource itself.
+    pub(crate) fn is_redirect(self) -> bool {
+        matches!(self.0, 301..=303 | 307 | 308)
     }
 
     pub(crate) fn is_success(self) -> bool {

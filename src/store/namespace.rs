@@ -177,18 +177,25 @@ impl Namespace {
         self.memory().access(key, rule, now)
     }
 
-    /// Calls `then` once [`access`](Self::access) knows of the change, with the cooldown if it locked
-    /// the address.
+    /// [`access`](Self::access) knows of the failure at once. The cooldown that it earned, if any,
+    /// is returned, or else is given to `later` when Redis has answered.
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
     pub(crate) fn count_failure(
         &self,
         address: (KeyDigest, ClientAddr),
         rule: &FailureRule,
         admitted: Tick,
-        then: impl FnOnce(Option<Micros>) + Send + 'static,
-    ) {
+        later: impl FnOnce(Option<Micros>) + Send + 'static,
+    ) -> Option<Micros> {
         let now = self.clock.now();
-        if_shared!(self, |redis| redis.count_failure(address, rule, now, admitted, Box::new(then)));
-        then(self.memory().change_record(address, rule, now, Change::Count { admitted }));
+        if_shared!(self, |redis| redis.count_failure(
+            address,
+            rule,
+            now,
+            admitted,
+            Box::new(later)
+        ));
+        self.memory().change_record(address, rule, now, Change::Count { admitted })
     }
 
     pub(crate) async fn change_record(

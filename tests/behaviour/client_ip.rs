@@ -101,6 +101,8 @@ fn forwarded_header_is_read_by_its_grammar() {
         (r#"for="203.0.113.\7""#, "203.0.113.7"),
         (r#"for=203.0.113.7;host="a\", for=198.51.100.9;x=\\""#, "203.0.113.7"),
         (r#"for="198.51.100.9, for=203.0.113.7"#, "203.0.113.7"),
+        ("for=198.51.100.7,", "198.51.100.7"),
+        (", for=198.51.100.7;, ,for=10.0.0.2 ,,", "198.51.100.7"),
         ("for=198.51.100.9, for=_hidden", "unknown"),
         ("for=198.51.100.9, for=unknown", "unknown"),
         ("for=198.51.100.9, proto=https", "unknown"),
@@ -118,10 +120,30 @@ fn single_address_headers() {
         locked_by(behind_proxy().header(name).ipv6_prefix(128), via_proxy(name, lines))
     };
     assert_eq!(client("x-real-ip", &["203.0.113.7"]), "203.0.113.7");
-    assert_eq!(client("x-real-ip", &["198.51.100.9", "10.0.0.2"]), "nobody");
+    assert_eq!(client("x-real-ip", &["198.51.100.9", "10.0.0.2"]), "10.0.0.2");
+    assert_eq!(client("x-real-ip", &["10.0.0.1"]), "nobody");
+    assert_eq!(client("x-real-ip", &[]), "nobody");
     assert_eq!(client("cf-connecting-ip", &["198.51.100.9, 203.0.113.7"]), "unknown");
     assert_eq!(client("cloudfront-viewer-address", &["192.0.2.7:4100"]), "192.0.2.7");
     assert_eq!(client("cloudfront-viewer-address", &["2001:db8::7:4100"]), "2001:db8::7/128");
+}
+
+#[test]
+fn client_that_a_proxy_names_is_locked_even_inside_the_proxys_ranges() {
+    let cloudflare = || ClientIp::behind(["173.245.48.0/20", "2a06:98c0::/29"]);
+    let worker = |name| keyed("wrong").peer("173.245.48.1").header(name, "2a06:98c0:3600::103");
+    let setups = [
+        (cloudflare().header("cf-connecting-ip"), "cf-connecting-ip"),
+        (cloudflare().hops(1), "x-forwarded-for"),
+    ];
+    for (client_ip, name) in setups {
+        let lockout = LockoutLayer::builder(client_ip).in_store().build().unwrap();
+        let api = lockout.layer(Api::default());
+        assert_eq!((0..1_000).filter(|_| api.status(worker(name)) == 401).count(), 10);
+        assert_eq!(api.status(keyed("valid").peer("173.245.48.1")), 200);
+    }
+    let too_few_hops = via_proxy("x-forwarded-for", &["10.0.0.2"]);
+    assert_eq!(locked_by(behind_proxy().hops(2), too_few_hops), "nobody");
 }
 
 #[test]

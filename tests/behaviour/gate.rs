@@ -160,25 +160,23 @@ async fn rejected_credential_loses_its_proof() {
     let revoked = || keys("valid", 9).map(|request| request.header("x-status", "401"));
     all(&api, keys("valid", 9)).await;
     all(&api, revoked()).await;
+    clock.advance(5 * SECOND);
     all(&api, revoked()).await;
-    assert_eq!(auth.calls(), 9 + 9 + 1);
+    all(&api, revoked()).await;
+    assert_eq!(auth.calls(), 9 + 9 + 9 + 1);
 }
 
 #[tokio::test(start_paused = true)]
-async fn slot_is_freed_by_a_drop_or_after_a_second() {
+async fn slot_is_freed_after_a_second_and_no_sooner_by_a_drop() {
     let clock = ManualClock::new();
     let (api, auth) = guarded(lockout(&clock, 2), HOUR);
     let calls: Vec<_> = keys("valid", 9).map(|request| spawn(&api, request)).collect();
     settle().await;
-    assert_eq!(auth.calls(), 2);
 
     // One that is in, and the next in the queue.
     calls[2].abort();
     calls[0].abort();
-    settle().await;
-    assert_eq!(auth.calls(), 3);
-
-    for (wait, reached) in [(999, 3), (1, 5)] {
+    for (wait, reached) in [(0, 2), (999, 2), (1, 4)] {
         clock.advance(Duration::from_millis(wait));
         settle().await;
         assert_eq!(auth.calls(), reached);
@@ -198,9 +196,9 @@ async fn slow_auth_holds_guesses_back_for_the_time_that_it_is_given() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn overflow_of_the_queue_in_length_or_time_gets_an_uncounted_429() {
+async fn queue_that_is_full_or_stands_still_gives_an_uncounted_429() {
     let clock = ManualClock::new();
-    let layer = lockout(&clock, 1).build().unwrap();
+    let layer = lockout(&clock, 1).for_login().build().unwrap();
     let api = layer.layer(slow(&Api::default(), HOUR));
     let calls: Vec<_> = keys("valid", 1 + 1_024 + 5).map(|request| spawn(&api, request)).collect();
     let answered = || calls.iter().filter(|call| call.is_finished()).count();
@@ -214,8 +212,7 @@ async fn overflow_of_the_queue_in_length_or_time_gets_an_uncounted_429() {
     assert_eq!(answered(), 5);
     clock.advance(SECOND);
     settle().await;
-    // The eleventh's turn and its deadline come together.
-    assert!((1_019..=1_020).contains(&answered()));
+    assert_eq!(answered(), 5 + 1_024);
 
     for call in calls.into_iter().filter(|call| call.is_finished()) {
         let reply = call.await.unwrap();
@@ -283,7 +280,7 @@ async fn guesses_do_not_pile_up_behind_a_busy_inner_service() {
     let guesses: Vec<_> = keys("wrong", 200).map(|request| spawn(&api, request)).collect();
     settle().await;
 
-    // Others take all of the inner service, and the ten that were in hang up.
+    // The ten that were in hang up, and others take all of the inner service.
     guesses[..10].iter().for_each(|guess| guess.abort());
     let mut hogs: Vec<_> = (0..100).map(|_| busy.clone()).collect();
     futures_util::future::join_all(hogs.iter_mut().map(ServiceExt::<Req>::ready)).await;
@@ -465,15 +462,13 @@ fn caller_who_hangs_up_just_as_its_turn_is_handed_over_blocks_nobody() {
         }
     }
 
-    let never =
-        tower::service_fn(|_: Req| std::future::pending::<http::Result<http::Response<String>>>());
-    let mut api = lockout(&ManualClock::new(), 1).build().unwrap().layer(never);
+    let mut api = lockout(&ManualClock::new(), 1).build().unwrap().layer(Api::default());
     let [first, mut second, third] = ["a", "b", "b"].map(|key| Box::pin(api.call(keyed(key))));
     let hang_up = Arc::new(HangUp(Mutex::new(Some(third))));
     let waker = Waker::from(Arc::clone(&hang_up));
     assert!(second.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
 
     // Frees the slot for both of those that wait. It would never return if the gate were still locked.
-    drop(first);
+    first.now_or_never().unwrap().unwrap();
     assert!(hang_up.0.lock().unwrap().is_none());
 }

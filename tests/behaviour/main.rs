@@ -26,6 +26,7 @@ mod readiness;
 mod redis;
 mod refusals;
 mod request_id;
+mod routes;
 mod servers;
 mod settings;
 mod settlement;

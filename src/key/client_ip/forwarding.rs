@@ -10,8 +10,29 @@ use std::{
 
 use http::{HeaderMap, HeaderName};
 
-pub(super) const FORWARDED: HeaderName = http::header::FORWARDED;
 pub(super) const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// Whether any of `headers` is one that proxies commonly add.
+pub(crate) fn has_forwarding_header(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| {
+        name.as_str().starts_with("x-forwarded-")
+            || matches!(
+                name.as_str(),
+                "forwarded"
+                    | "x-real-ip"
+                    | "cf-connecting-ip"
+                    | "cloudfront-viewer-address"
+                    | "do-connecting-ip"
+                    | "fastly-client-ip"
+                    | "fly-client-ip"
+                    | "true-client-ip"
+                    | "x-azure-clientip"
+                    | "x-client-ip"
+                    | "x-cluster-client-ip"
+                    | "x-envoy-external-address"
+            )
+    })
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Forwarding {
@@ -53,7 +74,11 @@ impl Forwarding {
             let line = line.as_bytes();
             let wants_more = match self.format {
                 Format::AddressList => line.rsplit(|&byte| byte == b',').map(node).all(&mut go_on),
-                Format::Rfc7239 => rsplit_unquoted(line, b',').map(forwarded_for).all(&mut go_on),
+                // HTTP's lists may have empty elements, which are no hops (RFC 9110, section 5.6.1).
+                Format::Rfc7239 => rsplit_unquoted(line, b',')
+                    .filter(|hop| !hop.trim_ascii().is_empty())
+                    .map(forwarded_for)
+                    .all(&mut go_on),
                 Format::Address => go_on(node(line)),
                 Format::AddressAndPort => {
                     go_on(line.rsplitn(2, |&byte| byte == b':').nth(1).and_then(node))

@@ -12,7 +12,8 @@ use std::{
 
 use http::HeaderName;
 
-use self::forwarding::{FORWARDED, Forwarding, X_FORWARDED_FOR};
+pub(crate) use self::forwarding::has_forwarding_header;
+use self::forwarding::{Forwarding, X_FORWARDED_FOR};
 use super::{
     ClientAddr, RequestHead, address::DEFAULT_IPV6_PREFIX, header_name, peer::peer_ip,
     ranges::Ranges,
@@ -43,7 +44,7 @@ pub struct ClientIp(Result<Resolver, BuildError>);
 pub(crate) struct Resolver {
     /// The peers whose headers are believed.
     proxies: Ranges,
-    /// The addresses that are the user's own, and so are never locked.
+    /// Those of the ranges that can only be the user's own.
     trusted: Ranges,
     forwarding: Forwarding,
     hops: Option<usize>,
@@ -56,7 +57,10 @@ pub(crate) struct Client {
     /// `None` for the unknown client.
     ip: Option<IpAddr>,
     pub(crate) address: ClientAddr,
+    /// It is one of the user's proxies, and so is never locked.
     pub(crate) is_trusted: bool,
+    /// It is the peer, whose headers were not believed.
+    pub(crate) is_direct: bool,
 }
 
 impl ClientIp {
@@ -68,8 +72,9 @@ impl ClientIp {
     /// The address that your own proxies report. `ranges` are their addresses, like `10.0.0.0/8`.
     ///
     /// For a peer in those ranges, `X-Forwarded-For` is read from the right, and the first hop
-    /// outside them is the client. Any other peer is itself the client. An address inside the
-    /// ranges is never locked out.
+    /// outside them is the client. Any other peer is itself the client. A proxy is never locked
+    /// out, but a client that it names by [`header`](Self::header) or [`hops`](Self::hops) can be,
+    /// even inside the ranges.
     pub fn behind(ranges: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self(Ranges::parse("ClientIp::behind", ranges).and_then(|ranges| {
             if ranges.is_empty() {
@@ -162,24 +167,23 @@ impl Resolver {
     #[inline(always)]
     pub(crate) fn client(&self, request: RequestHead<'_>) -> Option<Client> {
         let peer = peer_ip(request.extensions())?;
-        let ip = if self.proxies.contains(peer) {
-            self.forwarded_client(peer, request)
-        } else {
+        let is_direct = !self.proxies.contains(peer);
+        let (ip, is_trusted) = if is_direct {
             if is_private(peer) && !self.warned.load(Relaxed) {
                 self.warn_if_forwarding(peer, request);
             }
-            Some(peer)
+            (Some(peer), false)
+        } else {
+            self.forwarded_client(peer, request)
         };
-        Some(Client {
-            ip,
-            address: ip
-                .map_or(ClientAddr::UNKNOWN, |ip| ClientAddr::from(ip).grouped(self.ipv6_prefix)),
-            is_trusted: ip.is_some_and(|ip| self.trusted.contains(ip)),
-        })
+        let address =
+            ip.map_or(ClientAddr::UNKNOWN, |ip| ClientAddr::from(ip).grouped(self.ipv6_prefix));
+        Some(Client { ip, address, is_trusted, is_direct })
     }
 
-    /// Walks towards the origin for as long as each hop vouches for the next.
-    fn forwarded_client(&self, peer: IpAddr, request: RequestHead<'_>) -> Option<IpAddr> {
+    /// Walks towards the origin for as long as each hop vouches for the next. Also says whether
+    /// the client is one of the proxies.
+    fn forwarded_client(&self, peer: IpAddr, request: RequestHead<'_>) -> (Option<IpAddr>, bool) {
         let mut client = Some(peer);
         let mut walked = 0;
         self.forwarding.walk(request.headers(), |hop| {
@@ -190,14 +194,19 @@ impl Resolver {
                 None => hop.is_some_and(|ip| self.proxies.contains(ip)),
             }
         });
-        client
+        // A CDN's ranges hold its other customers' workers, which it names as it does any client.
+        let named_at = if self.forwarding.is_chain() { self.hops } else { Some(1) };
+        let is_proxy = |ip: IpAddr| {
+            self.trusted.contains(ip)
+                && (named_at != Some(walked) || ip.to_canonical() == peer.to_canonical())
+        };
+        (client, client.is_some_and(is_proxy))
     }
 
     fn warn_if_forwarding(&self, peer: IpAddr, request: RequestHead<'_>) {
-        const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
-        static NAMES: [HeaderName; 3] = [X_FORWARDED_FOR, FORWARDED, X_REAL_IP];
-        let forwards = |name| NAMES.contains(name) || name == self.forwarding.name();
-        if request.headers().keys().any(forwards) && !self.warned.swap(true, Relaxed) {
+        let forwards = has_forwarding_header(request.headers())
+            || request.headers().contains_key(self.forwarding.name());
+        if forwards && !self.warned.swap(true, Relaxed) {
             tracing::warn!(
                 target: "tower_quota",
                 "{peer} sends forwarding headers but is not trusted, so all its clients count as \

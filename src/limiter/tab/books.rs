@@ -2,7 +2,11 @@
 
 use smallvec::SmallVec;
 
-use crate::limit::{Class, MAX_COUNT, Moment, Rule};
+use crate::{
+    key::Certainty,
+    limit::{Class, MAX_COUNT, Moment, Rule},
+    reply::Status,
+};
 
 /// The most charges that one request remembers apart, however long it streams.
 const MAX_CHARGES: usize = 128;
@@ -18,6 +22,28 @@ pub(crate) enum Outcome {
     Refused,
 }
 
+/// What a request is let off if its response shows that it never reached the route it was held to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Waiver {
+    pub(crate) certainty: Certainty,
+    /// Its key stands for a nested service, which may have no such route.
+    pub(crate) is_unrouted: bool,
+}
+
+impl Waiver {
+    pub(crate) const NONE: Self = Self { certainty: Certainty::Exact, is_unrouted: false };
+
+    fn covers(self, rule: &Rule, status: u16) -> bool {
+        // A redirect from a handler that axum chose is that handler's work.
+        let has_missed = match self.certainty {
+            Certainty::Exact => false,
+            Certainty::Routed => matches!(status, 404 | 405),
+            Certainty::Loose => matches!(status, 404 | 405) || Status(status).is_redirect(),
+        };
+        has_missed && rule.class.is_durable() || self.is_unrouted && status == 404
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Books {
     pub(super) bill: Bill,
@@ -31,6 +57,7 @@ pub(super) struct Books {
 pub(super) struct Bill {
     /// What admission charged.
     pub(super) cost: u64,
+    pub(super) waiver: Waiver,
     pub(super) reserved: Option<u64>,
     pub(super) added: Option<u64>,
     pub(super) outcome: Outcome,
@@ -51,7 +78,8 @@ impl Bill {
         let is_refunded = match self.outcome {
             Outcome::Unknown => false,
             Outcome::Status(status) => {
-                self.added.unwrap_or(0) == 0 && rule.refund_on.contains(status)
+                self.added.unwrap_or(0) == 0
+                    && (rule.refund_on.contains(status) || self.waiver.covers(rule, status))
             }
             Outcome::Refused => true,
         };

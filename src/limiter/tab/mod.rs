@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-pub(crate) use self::books::Outcome;
 use self::books::{Account, Bill, Books};
+pub(crate) use self::books::{Outcome, Waiver};
 use super::{Meter, Order, RuleSet, caller::Remembered};
 use crate::{
     KeyDigest, Refusal,
@@ -52,7 +52,7 @@ pub(super) struct Reservation {
 impl OpenTab {
     pub(super) fn new(
         set: Arc<RuleSet>,
-        Order { key, now: stamp, cost }: Order,
+        Order { key, now: stamp, cost, waiver }: Order,
         report: &Report,
         caller: &impl Subject,
     ) -> Self {
@@ -60,7 +60,7 @@ impl OpenTab {
             Account::new(stamp, rule.units(cost), report.has_spared(limit))
         };
         let books = Books {
-            bill: Bill { cost, reserved: None, added: None, outcome: Outcome::Unknown },
+            bill: Bill { cost, waiver, reserved: None, added: None, outcome: Outcome::Unknown },
             accounts: set.rules.iter().enumerate().map(account).collect(),
             is_closed: false,
         };

@@ -69,7 +69,7 @@ proptest! {
                 }
                 Step::Call { address, status } => {
                     let record = &mut records[address];
-                    let reply = api.ask(keyed("key").peer(ADDRESSES[address]).header("x-status", status.to_string()));
+                    let reply = api.ask(keyed(status.to_string()).peer(ADDRESSES[address]).header("x-status", status.to_string()));
                     if let Some((end, _)) = record.lock.filter(|&(end, _)| end > now) {
                         prop_assert_eq!((reply.status, reply.retry_after()), (429, Some((end - now).div_ceil(4).into())));
                         continue;

@@ -360,3 +360,28 @@ fn slot_is_not_free_before_its_request_has_been_paid_for() {
     drop(permit);
     assert!(block_on(next).is_err(), "it was admitted on credits that were spent");
 }
+
+#[test]
+#[ignore = "needs redis-server, git, curl and python3"]
+fn real_clients_are_never_refused() {
+    let _turn = turn();
+    let server = Server::start();
+    crate::lockout::sockets::run_real_clients(|| connected(patient(&server)));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn responses_are_withheld_without_waiting_for_redis() {
+    let _turn = turn();
+    let server = Server::start();
+    let mut api = guard(&server, &ManualClock::new()).layer(Api::default());
+    assert_eq!(ask(&api, keyed("valid")).status, 200);
+    let guess = || crate::support::request().header("x-status", "401");
+    let calls: Vec<_> = (0..50).map(|_| api.call(guess())).collect();
+
+    server.signal(rustix::process::Signal::STOP);
+    let statuses = calls.into_iter().map(|call| call.now_or_never().unwrap().unwrap().status());
+    assert!(statuses.eq([401; 10].into_iter().chain([503; 40])));
+    server.signal(rustix::process::Signal::CONT);
+    assert_eq!(ask(&api, keyed("valid")).retry_after(), Some(300));
+}

@@ -13,7 +13,8 @@ use crate::{
     support::{MAX_COUNT, REDIS_URL_VARIABLE},
 };
 
-const SUITE: [&str; 17] = [
+const SUITE: [&str; 19] = [
+    "client_ip::",
     "concurrency::",
     "credits::",
     "fixed_window::",
@@ -27,6 +28,7 @@ const SUITE: [&str; 17] = [
     "overrides::",
     "plans::",
     "refusals::",
+    "routes::",
     "settlement::",
     "shadow::",
     "stacking::",

@@ -26,7 +26,10 @@ struct View {
     /// `None` while a failure is on its way there.
     asked: Option<Tick>,
     locked_until: Tick,
+    counted_from: Tick,
     failures: u64,
+    /// The failures that have been sent to Redis, and that it has yet to answer for.
+    unconfirmed: u64,
     /// The end of the lock that was last put on the list, on the server's clock.
     listed: u64,
 }
@@ -100,12 +103,15 @@ impl Section {
             Access::Locked { wait } => Access::Locked { wait: wait.max(shared_wait) },
             Access::Open { .. } if shared_wait > 0 => Access::Locked { wait: shared_wait },
             open if self.shared.link.is_down() => open,
-            Access::Open { failures_left } => {
-                Access::Open { failures_left: failures_left.saturating_sub(view.failures).max(1) }
-            }
+            Access::Open { failures_left, .. } => Access::Open {
+                failures_left: (failures_left.saturating_sub(view.failures).max(1))
+                    .saturating_sub(view.unconfirmed),
+                since: view.counted_from.min(now.tick),
+            },
         }
     }
 
+    /// In an outage the failure is counted here, and the cooldown that it earned is returned.
     pub(in crate::store) fn count_failure(
         self: &Arc<Self>,
         (digest, address): (KeyDigest, ClientAddr),
@@ -113,19 +119,19 @@ impl Section {
         now: Now,
         admitted: Tick,
         then: Then,
-    ) {
+    ) -> Option<Micros> {
         let key = self.key(digest);
-        let mut visit = Visit {
-            rule: *rule,
-            address,
-            now,
-            errand: Errand::Count { admitted, then: Some(then) },
-        };
+        let errand = Errand::Count { admitted, then: Some(then) };
+        let visit = Visit { rule: *rule, address, now, errand };
         if self.shared.link.is_down() {
-            return visit.count_locally(self, key);
+            return visit.count_locally(self, key, admitted);
         }
-        self.shared.addresses.0.with(key.id, |view| view.asked = None);
+        self.shared.addresses.0.write(key.id, |older| {
+            let view = older.map_or_else(View::default, |older| older.value);
+            View { asked: None, unconfirmed: view.unconfirmed + 1, ..view }.note(now.tick)
+        });
         self.send(key, visit);
+        None
     }
 
     /// Says how long the address is now locked for.
@@ -149,15 +155,20 @@ impl Section {
     }
 }
 
+impl View {
+    fn note(self, now: Tick) -> Note<Self> {
+        let has_failures = self.failures + self.unconfirmed > 0;
+        let counts_until = now.plus(if has_failures { MINUTE } else { 0 });
+        Note { matters_until: self.locked_until.max(counts_until), value: self }
+    }
+}
+
 impl Visit {
-    fn count_locally(&mut self, section: &Arc<Section>, key: Key) {
-        let Errand::Count { admitted, then } = &mut self.errand else {
-            return;
-        };
+    fn count_locally(&self, section: &Arc<Section>, key: Key, admitted: Tick) -> Option<Micros> {
         let Self { rule, address, now, .. } = *self;
         // Even refusing all does not stop guesses, if Redis can still be read.
         let is_counted = section.shared.settings.outage != Outage::AllowAll;
-        let change = Change::Count { admitted: *admitted };
+        let change = Change::Count { admitted };
         let cooldown = is_counted
             .then(|| section.shared.local.change_record((key.id, address), &rule, now, change))
             .flatten();
@@ -165,7 +176,7 @@ impl Visit {
             let errand = Errand::HandOver { until: now.tick.plus(cooldown) };
             section.post(key, Visit { rule, address, now, errand });
         }
-        then.take().into_iter().for_each(|then| then(cooldown));
+        cooldown
     }
 }
 
@@ -190,26 +201,28 @@ impl Command for Visit {
     }
 
     fn read(&mut self, reply: &mut Reply<'_>, context: &mut Context<'_>) -> Result<(), Garbled> {
-        let [now, locked_until, failures, cooldown] = reply.numbers()?;
+        let [now, locked_until, counted_from, failures, cooldown] = reply.numbers()?;
         let &mut Context { section, key, offset, .. } = context;
         let wait = locked_until.saturating_sub(now);
-        let view = View {
-            asked: Some(self.now.tick),
-            locked_until: Tick(if wait > 0 {
-                locked_until.saturating_add_signed(-offset)
-            } else {
-                0
-            }),
-            failures,
-            listed: locked_until,
-        };
+        let own_tick =
+            |time: u64| Tick(if time > 0 { time.saturating_add_signed(-offset) } else { 0 });
+        let is_confirmation = matches!(self.errand, Errand::Count { then: Some(_), .. });
         section.shared.addresses.0.write(key.id, |older| {
+            let older = older.map_or_else(View::default, |older| older.value);
             // Whoever learns of a lock lists it, so that none is missed because an instance died.
-            if wait > 0 && older.is_none_or(|older| older.value.listed != locked_until) {
+            if wait > 0 && older.listed != locked_until {
                 section.enlist(self.address, locked_until, self.now);
             }
-            let counts_until = self.now.tick.plus(if failures > 0 { MINUTE } else { 0 });
-            Note { matters_until: view.locked_until.max(counts_until), value: view }
+            let unconfirmed = older.unconfirmed.saturating_sub(is_confirmation.into());
+            let view = View {
+                asked: (unconfirmed == 0).then_some(self.now.tick),
+                locked_until: if wait > 0 { own_tick(locked_until) } else { Tick(0) },
+                counted_from: own_tick(counted_from),
+                failures,
+                unconfirmed,
+                listed: locked_until,
+            };
+            view.note(self.now.tick)
         });
 
         // From here on it is for Redis to say whether the address is locked.
@@ -224,9 +237,9 @@ impl Command for Visit {
         match &mut self.errand {
             Errand::Look(respond) | Errand::Order(_, respond) => respond.with(Ok(wait)),
             Errand::Count { then, .. } => {
-                then.take()
-                    .into_iter()
-                    .for_each(|then| then(Some(cooldown).filter(|&span| span > 0)));
+                if let Some(then) = then.take() {
+                    then(Some(cooldown).filter(|&span| span > 0));
+                }
             }
             Errand::HandOver { .. } => {}
         }
@@ -236,7 +249,15 @@ impl Command for Visit {
     fn fail(&mut self, error: &StoreError, section: &Arc<Section>, key: Key) {
         match &mut self.errand {
             Errand::Look(respond) | Errand::Order(_, respond) => respond.with(Err(error.clone())),
-            Errand::Count { .. } | Errand::HandOver { .. } => self.count_locally(section, key),
+            &mut Errand::Count { admitted, ref mut then } => {
+                let Some(then) = then.take() else { return };
+                let cooldown = self.count_locally(section, key, admitted);
+                let addresses = &section.shared.addresses.0;
+                addresses
+                    .with(key.id, |view| view.unconfirmed = view.unconfirmed.saturating_sub(1));
+                then(cooldown);
+            }
+            Errand::HandOver { .. } => {}
         }
     }
 

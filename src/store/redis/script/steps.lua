@@ -77,8 +77,8 @@ local function make_other_steps()
     return index + 4
   end
 
-  -- Changes an address's record, or only looks at it. Answers the time, the end of any lock, the
-  -- count of failures, and the cooldown if this failure earned one.
+  -- Changes an address's record, or only looks at it. Answers the time, the end of any lock,
+  -- from when failures count, their number, and the cooldown if this failure earned one.
   function steps.lockout(index)
     local set, change, time = sets[input[index + 1]], input[index + 2], input[index + 3]
     local rule, counter = set[1], set[2]
@@ -105,9 +105,9 @@ local function make_other_steps()
     elseif change == 'lock' or change == 'extend' and now + time > history.locked_until then
       start_afresh(now + time, now + time, history.offences)
     elseif change == 'lift' then
-      start_afresh(0, now, 0)
+      start_afresh(0, min(history.counted_from, now), 0)
     end
-    answer(now, history.locked_until, window.report(counter, failures, 0), cooldown)
+    answer(now, history.locked_until, history.counted_from, window.report(counter, failures, 0), cooldown)
     return index + 4
   end
 

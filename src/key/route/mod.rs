@@ -1,7 +1,15 @@
 //! Which route a request is for. The caller's own path and method never become a key.
 
+mod readings;
+mod table;
+mod tree;
+
 use std::fmt;
 
+pub(crate) use self::{
+    readings::tidied,
+    table::{Certainty, RouteTable},
+};
 use super::RequestHead;
 use crate::BuildError;
 
@@ -14,12 +22,26 @@ const METHODS: [&str; 10] =
 /// The template that axum matched, where there is one.
 #[inline]
 #[cfg_attr(not(feature = "axum"), expect(unused_variables))]
-pub(crate) fn matched_path<'a>(request: RequestHead<'a>) -> Option<&'a str> {
+fn matched_path<'a>(request: RequestHead<'a>) -> Option<&'a str> {
     #[cfg(feature = "axum")]
     if let Some(path) = request.extensions().get::<axum::extract::MatchedPath>() {
         return Some(path.as_str());
     }
     None
+}
+
+/// The template of the axum route, unless it has a wildcard, which can cover any kind of path.
+#[inline]
+pub(crate) fn matched_route(request: RequestHead<'_>) -> Option<&str> {
+    matched_path(request).filter(|template| !template.as_bytes().contains(&b'*'))
+}
+
+/// Whether axum is handing the request to a nested service, which has yet to route it.
+///
+/// axum keeps the extension that says so private, and its name in `Debug` is the only sign of it.
+pub(crate) fn is_nested(request: RequestHead<'_>) -> bool {
+    matched_path(request).is_none()
+        && format!("{:?}", request.extensions()).contains("MatchedNestedPath")
 }
 
 /// The whole of the path that the caller asked for, also inside a nested axum router.
@@ -39,10 +61,14 @@ pub(crate) fn method_name(method: &str) -> &str {
 
 /// `GET /users/{id}`, from axum's own routing.
 #[cfg(feature = "axum")]
-pub(super) fn axum_route(request: RequestHead<'_>) -> Option<String> {
+pub(super) fn axum_route(request: RequestHead<'_>) -> std::borrow::Cow<'static, str> {
     let method = method_name(request.method().as_str());
     let method = if METHODS.contains(&method) { method } else { "OTHER" };
-    Some([method, " ", matched_path(request)?].concat())
+    match matched_path(request) {
+        Some(template) => [method, " ", template].concat().into(),
+        None if is_nested(request) => "nested".into(),
+        None => UNMATCHED.into(),
+    }
 }
 
 /// A route as the user lists it: `GET /users/{id}`, or `/package.Service/Method` for any method.
@@ -57,12 +83,7 @@ pub(crate) struct Route {
 pub(crate) struct Endpoint<'a> {
     method: &'a str,
     path: &'a str,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct RouteTable<T> {
-    by_method: Vec<(String, matchit::Router<T>)>,
-    any_method: matchit::Router<T>,
+    request: Option<RequestHead<'a>>,
 }
 
 impl Route {
@@ -107,7 +128,8 @@ impl fmt::Display for Route {
 impl<'a> Endpoint<'a> {
     #[inline]
     pub(crate) fn of(request: RequestHead<'a>) -> Self {
-        Self { method: method_name(request.method().as_str()), path: whole_path(request) }
+        let method = method_name(request.method().as_str());
+        Self { method, path: whole_path(request), request: Some(request) }
     }
 
     /// A route's own text finds that route, however it is spelt, since a parameter matches its own
@@ -116,43 +138,10 @@ impl<'a> Endpoint<'a> {
         let text = text.trim();
         let (method, path) = text.split_once(char::is_whitespace).unwrap_or(("", text));
         let method = METHODS.into_iter().find(|known| known.eq_ignore_ascii_case(method));
-        Self { method: method.map_or("", method_name), path: path.trim_start() }
-    }
-}
-
-impl<T> RouteTable<T> {
-    pub(crate) fn new() -> Self {
-        Self { by_method: Vec::new(), any_method: matchit::Router::new() }
+        Self { method: method.map_or("", method_name), path: path.trim_start(), request: None }
     }
 
-    pub(crate) fn insert(
-        &mut self,
-        setting: &'static str,
-        route: &Route,
-        value: T,
-    ) -> Result<(), BuildError> {
-        let router = match &route.method {
-            None => &mut self.any_method,
-            Some(method) => {
-                let at =
-                    self.by_method.iter().position(|(known, _)| known == method).unwrap_or_else(
-                        || {
-                            self.by_method.push((method.clone(), matchit::Router::new()));
-                            self.by_method.len() - 1
-                        },
-                    );
-                &mut self.by_method[at].1
-            }
-        };
-        router
-            .insert(&route.template, value)
-            .map_err(|error| BuildError::new(setting, format!("\"{route}\": {error}")))
-    }
-
-    /// A route with the request's method comes before one for any method.
-    pub(crate) fn find(&self, endpoint: Endpoint<'_>) -> Option<&T> {
-        let with_method = self.by_method.iter().find(|(method, _)| method == endpoint.method);
-        let at = |router| matchit::Router::at(router, endpoint.path).ok().map(|found| found.value);
-        with_method.and_then(|(_, router)| at(router)).or_else(|| at(&self.any_method))
+    fn is_routed(&self) -> bool {
+        self.request.and_then(matched_route).is_some()
     }
 }

@@ -1,27 +1,12 @@
-//! Telling the lockout of a success before the handler has answered.
+//! The Layer that tells the lockout of a success before the handler has answered.
 
-use std::{
-    sync::{Arc, Weak},
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
 use http::Request;
-use smallvec::SmallVec;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::attempt::Held;
-
-/// The lockouts that await a verdict on a request. They are held weakly, so that dropping a
-/// lockout's future frees its slot even if the request lives on.
-#[derive(Clone, Default)]
-pub(super) struct Listeners(SmallVec<[Weak<Held>; 1]>);
-
-impl Listeners {
-    pub(super) fn add(&mut self, held: &Arc<Held>) {
-        self.0.push(Arc::downgrade(held));
-    }
-}
+use super::attempt::Listeners;
 
 /// Tells the lockout that a request has passed auth, without waiting for the handler.
 ///
@@ -63,8 +48,8 @@ impl<S: Service<Request<B>>, B> Service<Request<B>> for AuthenticatedService<S> 
     }
 
     fn call(&mut self, mut request: Request<B>) -> S::Future {
-        if let Some(Listeners(listeners)) = request.extensions_mut().remove() {
-            listeners.iter().filter_map(Weak::upgrade).for_each(|held| held.accept());
+        if let Some(listeners) = request.extensions_mut().remove::<Listeners>() {
+            listeners.accept();
         }
         self.inner.call(request)
     }

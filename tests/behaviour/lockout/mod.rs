@@ -1,5 +1,11 @@
 //! Counting failures, and what a lock does.
 
+mod guessers;
+mod honest;
+mod site;
+#[cfg(feature = "axum")]
+pub(crate) mod sockets;
+
 use std::{convert::Infallible, time::Duration};
 
 use http::{HeaderMap, Response};
@@ -73,10 +79,10 @@ fn late_verdicts_neither_extend_a_lock_nor_count_after_it() {
     fail(&api, 2);
 
     clock.advance(4 * SECOND);
-    during.into_iter().for_each(|late| assert_eq!(at_once(late).unwrap().status(), 401));
+    during.into_iter().for_each(|late| assert_eq!(at_once(late).unwrap().status(), 503));
     assert_eq!(api.ask(keyed("valid")).retry_after(), Some(6));
     clock.advance(6 * SECOND);
-    after.into_iter().for_each(|late| assert_eq!(at_once(late).unwrap().status(), 401));
+    after.into_iter().for_each(|late| assert_eq!(at_once(late).unwrap().status(), 503));
     assert_eq!(api.status(keyed("valid")), 200);
 }
 
@@ -116,9 +122,14 @@ fn grpc_unauthenticated_counts_in_headers_or_trailers() {
     });
     for path in ["POST /unary", "POST /stream"] {
         let api = lockout(&ManualClock::new(), 2).build().unwrap().layer(grpc);
-        let call = |code| api.ask(keyed("key").to(path).header("x-code", code));
+        let call = |code| api.ask(keyed(code).to(path).header("x-code", code));
         assert_eq!(["0", "7", "8", "14", "16", "0", "16"].map(|code| call(code).status), [200; 7]);
         assert_eq!(call("0").status, 429);
+
+        let ignoring =
+            lockout(&ManualClock::new(), 1).ignore(|it| it.headers["grpc-status"] == "16");
+        let api = ignoring.build().unwrap().layer(grpc);
+        assert_eq!(api.admits(3, keyed("key").to(path).header("x-code", "16")), 3);
     }
     let api = lockout(&ManualClock::new(), 2).build().unwrap().layer(grpc);
     assert_eq!(
