@@ -62,7 +62,8 @@ impl Warnings {
             tracing::warn!(
                 target: "tower_quota",
                 "valid requests keep queuing in the lockout behind other requests' handlers; put \
-                 `AuthenticatedLayer` just inside auth, so that they wait only for auth",
+                 `AuthenticatedLayer` just inside auth, so that they wait only for auth; if the \
+                 handler is the auth, as in a login, there is nothing to change",
             );
         }
     }

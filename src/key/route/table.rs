@@ -60,13 +60,13 @@ impl<T> RouteTable<T> {
     ) -> Result<(), BuildError> {
         let invalid = |problem: &str| BuildError::new(setting, format!("\"{route}\": {problem}"));
         let (position, template) = (self.routes.len(), route.template.as_bytes());
-        let entry = self.listed.tree(route).entry(template).map_err(invalid)?;
+        let entry = self.listed.tree(route).entry(&template[1..]).map_err(invalid)?;
         if let Some(other) = entry.replace(position) {
             return Err(invalid(&format!("it conflicts with \"{}\"", self.routes[other].route)));
         }
         let tidy = tidied(&route.template).unwrap_or_else(|| template.to_vec());
         if tidy != template
-            && let Ok(entry) = self.respelled.get_or_insert_default().tree(route).entry(&tidy)
+            && let Ok(entry) = self.respelled.get_or_insert_default().tree(route).entry(&tidy[1..])
         {
             entry.get_or_insert(position);
         }
@@ -138,6 +138,9 @@ impl Trees {
 
     /// A route with the request's method comes before one for any method.
     fn find(&self, method: &str, path: &[u8]) -> Option<usize> {
+        let [b'/', path @ ..] = path else {
+            return None;
+        };
         let with_method = self.by_method.iter().find(|(known, _)| known == method);
         with_method.and_then(|(_, tree)| tree.find(path)).or_else(|| self.any_method.find(path))
     }

@@ -30,7 +30,8 @@ enum Segment {
 }
 
 impl Tree {
-    /// Returns where the value of `template` is kept, or what is wrong with the template.
+    /// Returns where the value of `template` is kept, or what is wrong with the template. Here and
+    /// in [`find`](Self::find), the first slash is left off.
     pub(super) fn entry(&mut self, template: &[u8]) -> Result<&mut Option<usize>, &'static str> {
         let (mut tree, mut is_over) = (self, false);
         for text in template.split(|&byte| byte == b'/') {
@@ -62,13 +63,17 @@ impl Tree {
         };
         let descend = |tree: &Self| rest.map_or(tree.value, |rest| tree.find(rest));
         let by_pattern = |(pattern, tree): &(Pattern, Self)| {
-            if pattern.takes_rest {
-                return tree
-                    .value
-                    .filter(|_| matches!(path.strip_prefix(&*pattern.prefix), Some([_, ..])));
+            let Pattern { prefix, suffix, takes_rest } = pattern;
+            // Comparing byte by byte is much quicker than `memcmp` is with an empty slice.
+            let fits = segment.iter().take(prefix.len()).eq(prefix.iter())
+                && segment.iter().rev().take(suffix.len()).eq(suffix.iter().rev());
+            // A parameter can be empty only before a slash.
+            let least = prefix.len() + suffix.len() + usize::from(rest.is_none());
+            match (fits && segment.len() >= least, takes_rest) {
+                (false, _) => None,
+                (true, true) => tree.value,
+                (true, false) => descend(tree),
             }
-            let value = segment.strip_prefix(&*pattern.prefix)?.strip_suffix(&*pattern.suffix)?;
-            if value.is_empty() && rest.is_none() { None } else { descend(tree) }
         };
         self.fixed
             .get(segment)

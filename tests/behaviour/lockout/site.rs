@@ -23,6 +23,7 @@ use tower_quota::{LockoutBuilder, LockoutLayer, ManualClock};
 use crate::support::*;
 
 pub(super) type Answer = Response<Full<Bytes>>;
+type Arrival = (Req, oneshot::Sender<Answer>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Id(usize);
@@ -32,7 +33,7 @@ pub(super) struct Site {
     layer: LockoutLayer,
     auth: Box<dyn Fn(&Req) -> Answer>,
     /// The requests that have reached auth and await its answer.
-    arrived: Rc<RefCell<VecDeque<(Req, oneshot::Sender<Answer>)>>>,
+    arrived: Rc<RefCell<VecDeque<Arrival>>>,
     calls: FuturesUnordered<LocalBoxFuture<'static, Option<(Id, Reply)>>>,
     hang_ups: Vec<AbortHandle>,
     pub(super) replies: BTreeMap<Id, Reply>,
