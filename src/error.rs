@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt, time::Duration};
 
-use crate::time::{DAY, Micros, micros};
+use crate::util::time::{DAY, Micros, micros};
 
 /// The longest period, window or cooldown.
 pub(crate) const MAX_PERIOD: Micros = 366 * DAY;
@@ -59,11 +59,44 @@ pub(crate) fn checked_name(setting: &'static str, name: String) -> Result<String
 
 /// A store could not do what was asked. The message says why.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StoreError(pub(crate) String);
+pub struct StoreError {
+    kind: StoreErrorKind,
+    message: String,
+}
+
+/// Whose fault a [`StoreError`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StoreErrorKind {
+    /// The store is full, broken or out of reach. Trying again may help. As a reply it is a 503.
+    Unavailable,
+    /// An argument makes no sense, and nothing was changed. As a reply it is a 400.
+    InvalidInput,
+}
+
+impl StoreError {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { kind: StoreErrorKind::Unavailable, message: message.into() }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn stopped() -> Self {
+        Self::new("the thread that talks to Redis has stopped")
+    }
+
+    pub(crate) fn invalid_input(message: String) -> Self {
+        Self { kind: StoreErrorKind::InvalidInput, message }
+    }
+
+    /// Says whether the store failed or the input was wrong.
+    pub fn kind(&self) -> StoreErrorKind {
+        self.kind
+    }
+}
 
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.message)
     }
 }
 
@@ -98,7 +131,7 @@ impl fmt::Display for TopUpError {
             Self::EmptyId => "a top-up needs an id",
             Self::EmptyKey => "a top-up needs a key",
             Self::TooLarge => "the balance would be more than 999,999,999,999,999",
-            Self::Store(error) => &error.0,
+            Self::Store(error) => &error.message,
         })
     }
 }

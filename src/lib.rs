@@ -49,52 +49,40 @@
 
 #[cfg(feature = "client")]
 pub mod client;
-mod clock;
-mod decision;
-mod digest;
 mod error;
-mod header_scan;
 mod key;
+mod layer;
 mod limit;
 mod limiter;
-mod lockout;
-mod log_budget;
-mod memo;
-mod metrics;
-#[cfg(feature = "serde")]
-mod policy_file;
-mod rate_limit;
-mod readiness;
-mod registry;
 mod reply;
-mod request_id;
 mod store;
-mod time;
+mod util;
 
 #[cfg(feature = "persist")]
 pub use crate::store::FileStore;
 #[cfg(feature = "redis")]
 pub use crate::store::{Outage, RedisStore};
 pub use crate::{
-    clock::ManualClock,
-    decision::TopUp,
-    digest::KeyDigest,
-    error::{BuildError, StoreError, TopUpError},
-    key::{ClientAddr, ClientIp, Key, KeyValue, PeerAddrLayer, RequestHead},
+    error::{BuildError, StoreError, StoreErrorKind, TopUpError},
+    key::{ClientAddr, ClientIp, Key, KeyValue, RequestHead},
+    layer::{
+        lockout::{AuthenticatedLayer, Lock, LockoutBuilder, LockoutLayer, Locks},
+        peer_addr::PeerAddrLayer,
+        rate_limit::{RateLimitBuilder, RateLimitLayer},
+        request_id::{RequestId, RequestIdLayer},
+    },
     limit::{Concurrency, Credits, FixedWindow, Limit, SlidingWindow, TokenBucket, UsageCap},
-    limiter::{Allowance, Limiter, LimiterBuilder, Lock, Locks, Meter, Permit, Plan, Policy},
-    lockout::{AuthenticatedLayer, LockoutBuilder, LockoutLayer},
-    rate_limit::{RateLimitBuilder, RateLimitLayer},
+    limiter::{Allowance, Limiter, LimiterBuilder, Meter, Permit, Plan, Policy},
     reply::{Cause, Headers, Refusal, Replies, ResponseBody},
-    request_id::{RequestId, RequestIdLayer},
-    store::{MemoryStore, Store, StoreStats},
+    store::{MemoryStore, Store, StoreStats, types::TopUp},
+    util::{clock::ManualClock, digest::KeyDigest},
 };
 
 /// The services that the Layers make, and their futures. They are named only in type signatures.
 pub mod service {
-    pub use crate::{
-        key::PeerAddrService,
+    pub use crate::layer::{
         lockout::{AuthenticatedService, LockoutFuture, LockoutService},
+        peer_addr::PeerAddrService,
         rate_limit::{RateLimitFuture, RateLimitService},
         request_id::{RequestIdFuture, RequestIdService},
     };

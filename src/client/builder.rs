@@ -4,8 +4,11 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use http::{HeaderName, header::AUTHORIZATION};
 
-use super::{Manners, Pace, Pauses, PoliteLayer, pauses::ReadEndpoint};
-use crate::{BuildError, RequestHead, error::MAX_PERIOD};
+use super::{Config, Pace, Pauses, PoliteLayer, pauses::ReadEndpoint};
+use crate::{
+    error::{BuildError, MAX_PERIOD},
+    key::RequestHead,
+};
 
 /// Builds a [`PoliteLayer`].
 #[must_use]
@@ -69,13 +72,13 @@ impl PoliteBuilder {
                 |_| BuildError::new("credential_header", format!("{name:?} is not a header name"));
             credential_headers.push(name.parse().map_err(invalid)?);
         }
-        let manners = Manners {
+        let config = Config {
             retries: self.retries,
             max_wait: self.max_wait.min(Duration::from_micros(MAX_PERIOD)),
             pace: self.pace.map(|(count, period)| Pace::new(count, period)).transpose()?,
             pauses: Pauses::new(credential_headers, self.endpoint),
         };
-        Ok(PoliteLayer { manners: Arc::new(manners) })
+        Ok(PoliteLayer { config: Arc::new(config) })
     }
 }
 

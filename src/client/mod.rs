@@ -20,12 +20,10 @@
 //! ```
 
 mod advice;
-mod attempt;
 mod body;
 mod builder;
 mod pace;
 mod pauses;
-mod retry;
 mod service;
 
 use std::{sync::Arc, time::Duration};
@@ -46,11 +44,11 @@ use self::{pace::Pace, pauses::Pauses};
 /// When it gives up, the caller gets the last response, whole. Waiting uses Tokio's timer.
 #[derive(Clone, Debug)]
 pub struct PoliteLayer {
-    manners: Arc<Manners>,
+    config: Arc<Config>,
 }
 
 #[derive(Debug)]
-struct Manners {
+struct Config {
     retries: u32,
     max_wait: Duration,
     pace: Option<Pace>,
@@ -68,6 +66,6 @@ impl<S> Layer<S> for PoliteLayer {
     type Service = PoliteService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        PoliteService::new(inner, Arc::clone(&self.manners))
+        PoliteService::new(inner, Arc::clone(&self.config))
     }
 }

@@ -1,12 +1,11 @@
 //! Spacing calls evenly, across tasks.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::OnceLock, time::Duration};
 
 use governor::{
     Quota, RateLimiter,
-    clock::{Clock, FakeRelativeClock},
+    clock::Clock,
     middleware::NoOpMiddleware,
-    nanos::Nanos,
     state::{InMemoryState, NotKeyed},
 };
 use tokio::{
@@ -14,20 +13,30 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::{BuildError, error::checked_period};
+use crate::error::{BuildError, checked_period};
 
 /// Timers fire late. Unless that much is made up for, a fast pace would fall far short of its rate.
 const MADE_UP_FOR: Duration = Duration::from_millis(5);
 
 pub(super) struct Pace {
     /// Tokio's lock is fair, so calls go in order, and one that is dropped takes no turn.
-    schedule: Mutex<Schedule>,
+    limiter: Mutex<RateLimiter<NotKeyed, InMemoryState, DueClock, NoOpMiddleware<Duration>>>,
 }
 
-/// Its clock shows when a call was due to go, and not when its timer fired.
-struct Schedule {
-    limiter: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
-    origin: Option<Instant>,
+/// Tokio's clock from the first call on, but showing when a call was due and not when its timer fired.
+#[derive(Default)]
+struct DueClock {
+    origin: OnceLock<Instant>,
+    due: parking_lot::Mutex<Duration>,
+}
+
+impl Clock for DueClock {
+    type Instant = Duration;
+
+    fn now(&self) -> Duration {
+        let elapsed = self.origin.get().map_or(Duration::ZERO, Instant::elapsed);
+        elapsed.saturating_sub(MADE_UP_FOR).max(*self.due.lock())
+    }
 }
 
 impl Pace {
@@ -37,23 +46,22 @@ impl Pace {
         let interval = (count > 0).then(|| (period.as_nanos() as u64).div_ceil(count));
         let quota = interval.map(Duration::from_nanos).and_then(Quota::with_period);
         let quota = quota.ok_or_else(|| BuildError::new("pace count", "it must be at least 1"))?;
-        let limiter = RateLimiter::direct_with_clock(quota, FakeRelativeClock::default());
-        Ok(Self { schedule: Mutex::new(Schedule { limiter, origin: None }) })
+        Ok(Self { limiter: Mutex::new(RateLimiter::direct_with_clock(quota, DueClock::default())) })
     }
 
     pub(super) async fn take_turn(&self) {
-        let arrival = Instant::now();
-        let Schedule { limiter, origin } = &mut *self.schedule.lock().await;
-        let (origin, clock) = (*origin.get_or_insert(arrival), limiter.clock());
-        let mut due = arrival.saturating_duration_since(origin);
+        let mut due = Instant::now();
+        let limiter = self.limiter.lock().await;
+        let clock = limiter.clock();
+        let origin = *clock.origin.get_or_init(|| due);
         loop {
-            let shown = due.max(origin.elapsed().saturating_sub(MADE_UP_FOR));
-            clock.advance(shown.saturating_sub(clock.now().into()));
+            let shown = clock.now().max(due.saturating_duration_since(origin));
+            *clock.due.lock() = shown;
             match limiter.check() {
                 Ok(()) => return,
-                Err(not_until) => due = not_until.earliest_possible().into(),
+                Err(not_until) => due = origin + not_until.earliest_possible(),
             }
-            sleep_until(origin + due).await;
+            sleep_until(due).await;
         }
     }
 }

@@ -6,10 +6,12 @@ use http::{HeaderName, HeaderValue, header::HOST};
 use tokio::time::Instant;
 
 use crate::{
-    KeyDigest, RequestHead,
-    digest::Digester,
-    memo::{Memo, Note},
-    time::{Tick, micros},
+    key::RequestHead,
+    util::{
+        cache::{BoundedCache, Note},
+        digest::{Digester, KeyDigest},
+        time::{Tick, micros},
+    },
 };
 
 pub(super) type ReadEndpoint = Box<dyn Fn(RequestHead<'_>) -> String + Send + Sync>;
@@ -19,7 +21,7 @@ pub(super) struct Pauses {
     endpoint: Option<ReadEndpoint>,
     digester: Digester,
     /// When each lane's pause ends.
-    ends: Memo<Tick>,
+    ends: BoundedCache<Tick>,
     /// When the first pause began.
     origin: OnceLock<Instant>,
 }
@@ -30,7 +32,8 @@ pub(super) struct Lane(KeyDigest);
 
 impl Pauses {
     pub(super) fn new(credential_headers: Vec<HeaderName>, endpoint: Option<ReadEndpoint>) -> Self {
-        let (digester, ends, origin) = (Digester::random(), Memo::default(), OnceLock::new());
+        let (digester, ends, origin) =
+            (Digester::random(), BoundedCache::default(), OnceLock::new());
         Self { credential_headers, endpoint, digester, ends, origin }
     }
 

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use percent_encoding::percent_decode;
 
 use super::RequestHead;
-use crate::header_scan::{self, Lines};
+use crate::util::header_scan::{self, Lines};
 
 static AUTHORIZATION_NAME: HeaderName = AUTHORIZATION;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{RequestHead, client_ip::Client, ranges::Ranges};
-use crate::BuildError;
+use crate::error::BuildError;
 
 type Predicate = Box<dyn Fn(RequestHead<'_>) -> bool + Send + Sync>;
 

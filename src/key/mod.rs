@@ -15,13 +15,7 @@ use std::{any::type_name, sync::Arc};
 
 use http::HeaderName;
 
-pub use self::{
-    address::ClientAddr,
-    client_ip::ClientIp,
-    head::RequestHead,
-    peer::{PeerAddrLayer, PeerAddrService},
-    value::KeyValue,
-};
+pub use self::{address::ClientAddr, client_ip::ClientIp, head::RequestHead, value::KeyValue};
 pub(crate) use self::{
     address::DEFAULT_IPV6_PREFIX,
     client_ip::{Client, Resolver, has_forwarding_header},
@@ -37,7 +31,7 @@ use self::{
     credential::Place,
     source::{Closure, Kind},
 };
-use crate::BuildError;
+use crate::error::BuildError;
 
 /// What a limit counts by. Requests with the same key share an allowance.
 ///

@@ -1,13 +1,8 @@
 //! The address at the other end of the connection.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    task::{Context, Poll},
-};
+use std::net::{IpAddr, SocketAddr};
 
-use http::{Extensions, Request};
-use tower_layer::Layer;
-use tower_service::Service;
+use http::Extensions;
 
 /// What the log says when a request has no peer address.
 pub(crate) const NO_PEER_FIX: &str = "the request has no peer address; with axum, serve \
@@ -35,49 +30,4 @@ pub(crate) fn peer_ip(extensions: &Extensions) -> Option<IpAddr> {
         return Some(SocketAddr::ip(peer));
     }
     None
-}
-
-/// Tells the Layers inside it the peer's address. Plain hyper needs it; axum and tonic do not.
-///
-/// Wrap each connection's service: `PeerAddrLayer::new(peer).layer(service.clone())`.
-#[derive(Clone, Copy, Debug)]
-pub struct PeerAddrLayer {
-    peer: SocketAddr,
-}
-
-impl PeerAddrLayer {
-    /// Inserts `peer` into each request as a [`SocketAddr`] extension.
-    pub fn new(peer: SocketAddr) -> Self {
-        Self { peer }
-    }
-}
-
-impl<S> Layer<S> for PeerAddrLayer {
-    type Service = PeerAddrService<S>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        PeerAddrService { inner, peer: self.peer }
-    }
-}
-
-/// The service that [`PeerAddrLayer`] makes.
-#[derive(Clone, Debug)]
-pub struct PeerAddrService<S> {
-    inner: S,
-    peer: SocketAddr,
-}
-
-impl<S: Service<Request<B>>, B> Service<Request<B>> for PeerAddrService<S> {
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = S::Future;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, mut request: Request<B>) -> S::Future {
-        request.extensions_mut().insert(self.peer);
-        self.inner.call(request)
-    }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::BuildError;
+use crate::error::BuildError;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ranges(Vec<IpNet>);

@@ -2,8 +2,6 @@
 
 use std::{fmt, sync::Arc};
 
-use http::HeaderMap;
-
 use super::{
     KeyValue, RequestHead,
     client_ip::Resolver,
@@ -54,13 +52,47 @@ pub(crate) enum NoKey<'a> {
 }
 
 impl Source {
-    /// A short cut for the commonest key: the text that [`read`](Self::read) would find, if that
-    /// is simply a header's one line.
+    /// Gives `use_value` the request's key. Requests without one all have the same.
     #[inline(always)]
-    pub(crate) fn plain_header<'a>(&self, headers: &'a HeaderMap) -> Option<&'a [u8]> {
+    pub(crate) fn with_value<'a, T>(
+        &'a self,
+        request: RequestHead<'a>,
+        use_value: impl FnOnce(&KeyValue<'_>) -> T,
+    ) -> Result<T, NoKey<'a>> {
+        let one_line = if let Kind::Credential(place) = &self.0 {
+            place.plain(request.headers())
+        } else {
+            None
+        };
+        let value = match one_line.map_or_else(|| self.read(request), |text| Ok(text.into())) {
+            Err(NoKey::Absent) => KeyValue::shared(),
+            found => found?,
+        };
+        Ok(use_value(&value))
+    }
+
+    /// Whether any request could have this `value`. A closure could find anything.
+    pub(crate) fn can_be(&self, value: &KeyValue<'_>) -> bool {
+        value.is_shared()
+            || match &self.0 {
+                Kind::Closure { .. } => true,
+                Kind::Global => false,
+                Kind::Address(_) => value.is_address(),
+                Kind::And(_) => value.parts() >= self.fewest_parts(),
+                Kind::Or(pair) => {
+                    pair.0.can_be(value)
+                        || value.as_fallback().is_some_and(|value| pair.1.can_be(value))
+                }
+                Kind::Loggable(source) => source.can_be(value),
+                _ => value.with_text(|_| ()).is_some(),
+            }
+    }
+
+    fn fewest_parts(&self) -> usize {
         match &self.0 {
-            Kind::Credential(place) => place.plain(headers),
-            _ => None,
+            Kind::And(pair) => pair.0.fewest_parts() + pair.1.fewest_parts(),
+            Kind::Loggable(source) => source.fewest_parts(),
+            _ => 1,
         }
     }
 
@@ -151,6 +183,11 @@ impl Source {
             Kind::And(pair) | Kind::Or(pair) => pair.0.has_credential() || pair.1.has_credential(),
             kind => matches!(kind, Kind::Credential(_) | Kind::AnyCredential(_)),
         }
+    }
+
+    /// Returns how IPv6 addresses in this key are grouped.
+    pub(crate) fn ipv6_prefix(&self) -> u8 {
+        self.resolver().map_or(super::DEFAULT_IPV6_PREFIX, |resolver| resolver.ipv6_prefix)
     }
 
     /// How this key finds the client's address, if it does. Of several, the one that groups least.

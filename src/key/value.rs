@@ -6,10 +6,7 @@ use http::HeaderValue;
 use uuid::Uuid;
 
 use super::ClientAddr;
-use crate::{
-    KeyDigest,
-    digest::{Digester, Fields},
-};
+use crate::util::digest::{Digester, KeyDigest};
 
 /// Who a caller is: what a [`Key`](crate::Key) finds in a request, and what a
 /// [`Limiter`](crate::Limiter) is asked about.
@@ -68,6 +65,26 @@ impl<'a> KeyValue<'a> {
         matches!(&self.0, Value::Text(text) if text.is_empty())
     }
 
+    pub(super) fn is_shared(&self) -> bool {
+        matches!(self.0, Value::Shared)
+    }
+
+    pub(super) fn is_address(&self) -> bool {
+        matches!(self.0, Value::Address(_))
+    }
+
+    pub(super) fn parts(&self) -> usize {
+        if let Value::Parts(parts) = &self.0 { parts.len() } else { 1 }
+    }
+
+    /// Returns what [`fallback`](Self::fallback) would have made this of.
+    pub(super) fn as_fallback(&self) -> Option<&Self> {
+        match &self.0 {
+            Value::Fallback(value) => Some(value),
+            _ => self.is_address().then_some(self),
+        }
+    }
+
     pub(crate) fn check_is_one_caller(&self, ipv6_prefix: u8) -> Result<(), String> {
         match &self.0 {
             Value::Address(address) => address.check_is_one_client(ipv6_prefix),
@@ -96,7 +113,7 @@ impl<'a> KeyValue<'a> {
         })
     }
 
-    fn add_to(&self, fields: &mut Fields<'_>, ipv6_prefix: u8) {
+    fn add_to(&self, fields: &mut crate::util::digest::Fields<'_>, ipv6_prefix: u8) {
         match &self.0 {
             Value::Text(_) | Value::Number(_) | Value::Uuid(_) => {
                 self.with_text(|text| fields.add(b't', text));

@@ -1,12 +1,9 @@
 //! The limit on requests in flight.
 
-use super::{
-    Fit, Moment, Options, Terms, checked_count,
-    rule::{Algorithm, Arithmetic},
-};
+use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, checked_count};
 use crate::{
-    BuildError,
-    time::{SECOND, Tick},
+    error::BuildError,
+    util::time::{SECOND, Tick},
 };
 
 /// At most `limit` requests in flight for each key. One more is refused at once.
@@ -30,17 +27,20 @@ impl Concurrency {
         Self { limit, options: Options::default() }
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
         let slots = Slots(checked_count("Concurrency limit", self.limit)?);
-        Ok((Algorithm::Slots(slots), Terms::untimed("concurrency", Some(self.limit))))
+        Ok((Algorithm::Slots(slots), Shape::untimed("concurrency")))
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Slots(pub(super) u64);
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Slots(pub(crate) u64);
 
 impl Arithmetic for Slots {
-    type Usage = u64;
+    type State = u64;
+
+    const UNUSED: u64 = 0;
+    const CLASS: Class = Class::Concurrency;
 
     #[inline]
     fn capacity(&self, _: &u64) -> u64 {
@@ -61,6 +61,9 @@ impl Arithmetic for Slots {
     fn refund(&self, held: &mut u64, _: Moment, _: Moment, slots: u64) {
         *held = held.saturating_sub(slots);
     }
+
+    /// This is not usage, and stays.
+    fn reset(&self, _: &mut u64, _: Moment) {}
 
     fn expires_at(&self, &held: &u64, _: Moment) -> Tick {
         Tick(if held == 0 { 0 } else { u64::MAX })

@@ -1,10 +1,7 @@
 //! Prepaid credits.
 
-use super::{
-    Fit, MAX_COUNT, Moment, Options, Terms, add_units,
-    rule::{Algorithm, Arithmetic},
-};
-use crate::{BuildError, time::Tick};
+use super::{Algorithm, Arithmetic, Class, Fit, MAX_COUNT, Moment, Options, Shape, add_units};
+use crate::{error::BuildError, util::time::Tick};
 
 /// A prepaid balance, which starts at zero and which only
 /// [`Limiter::top_up`](crate::Limiter::top_up) raises. A request that it cannot pay for gets a 402.
@@ -34,13 +31,13 @@ impl Credits {
         Self::default()
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
-        Ok((Algorithm::Credits(Prepaid), Terms::untimed("credits", None)))
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
+        Ok((Algorithm::Credits(Prepaid), Shape::untimed("credits")))
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Prepaid;
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Prepaid;
 
 /// The balance just after the last top-up, and what has been spent since.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +47,10 @@ pub(crate) struct Balance {
 }
 
 impl Arithmetic for Prepaid {
-    type Usage = Balance;
+    type State = Balance;
+
+    const UNUSED: Balance = Balance { granted: 0, spent: 0 };
+    const CLASS: Class = Class::Credits;
 
     #[inline]
     fn capacity(&self, balance: &Balance) -> u64 {
@@ -79,6 +79,9 @@ impl Arithmetic for Prepaid {
         balance.spent = balance.spent.saturating_sub(units);
     }
 
+    /// This is not usage, and stays.
+    fn reset(&self, _: &mut Balance, _: Moment) {}
+
     fn expires_at(&self, balance: &Balance, _: Moment) -> Tick {
         Tick(if balance.granted == 0 && balance.spent == 0 { 0 } else { u64::MAX })
     }
@@ -90,8 +93,6 @@ impl Arithmetic for Prepaid {
 }
 
 impl Balance {
-    pub(crate) const NONE: Self = Self { granted: 0, spent: 0 };
-
     /// Negative in an overdraft.
     pub(crate) fn net(&self) -> i64 {
         self.granted as i64 - self.spent as i64

@@ -3,26 +3,26 @@
 use std::time::Duration;
 
 use super::{
-    Moment,
-    rule::Arithmetic,
+    Arithmetic, Moment,
     sliding_window::{Hits, Window},
 };
 use crate::{
-    BuildError, KeyDigest,
-    digest::Mark,
-    error::checked_period,
-    time::{Micros, Tick},
+    error::{BuildError, checked_period},
+    util::{
+        digest::KeyDigest,
+        time::{Micros, Tick},
+    },
 };
 
 /// A lockout's checked settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FailureRule {
     /// Keeps this lockout's state apart from that of other Layers.
-    pub(crate) scope: KeyDigest,
-    pub(super) window: Window,
-    pub(super) cooldown: Micros,
+    pub(crate) id: KeyDigest,
+    pub(crate) window: Window,
+    pub(crate) cooldown: Micros,
     /// The longest cooldown, if cooldowns double.
-    pub(super) cap: Option<Micros>,
+    pub(crate) cap: Option<Micros>,
 }
 
 /// One address's record.
@@ -78,7 +78,7 @@ pub(crate) enum Change {
 
 impl FailureRule {
     pub(crate) fn new(
-        scope: KeyDigest,
+        id: KeyDigest,
         (failures, window): (u64, Duration),
         cooldown: Duration,
         cap: Option<Duration>,
@@ -91,16 +91,11 @@ impl FailureRule {
             return Err(BuildError::new("double_cooldown_up_to", problem));
         }
         Ok(Self {
-            scope: scope.marked(Mark::Lock),
+            id,
             window: Window::new(failures, window, ("failures count", "failures window"))?,
             cooldown: checked_period("cooldown", cooldown)?,
             cap: cap.map(|cap| checked_period("double_cooldown_up_to", cap)).transpose()?,
         })
-    }
-
-    /// How long a failure stays in the count.
-    pub(crate) fn window(&self) -> Micros {
-        self.window.length
     }
 
     /// For an address with no record.
@@ -162,7 +157,7 @@ impl FailureRule {
     }
 
     /// How long a record outlives its lock, to know late verdicts and repeat offenders.
-    pub(super) fn memory(&self) -> Micros {
+    pub(crate) fn memory(&self) -> Micros {
         self.window.length.max(self.cap.unwrap_or(0))
     }
 

@@ -2,14 +2,10 @@
 
 use std::time::Duration;
 
-use super::{
-    Fit, Moment, Options, Terms, add_units, checked_count,
-    rule::{Algorithm, Arithmetic},
-};
+use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, add_units, checked_count};
 use crate::{
-    BuildError,
-    error::checked_period,
-    time::{Micros, Tick},
+    error::{BuildError, checked_period},
+    util::time::{Micros, Tick},
 };
 
 /// At most `limit` in a window that opens at a key's first hit, and then resets all at once.
@@ -37,30 +33,33 @@ impl FixedWindow {
         Self { limit, window, options: Options::default() }
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
         let fixed = Fixed {
             limit: checked_count("FixedWindow limit", self.limit)?,
             length: checked_period("FixedWindow window", self.window)?,
         };
-        Ok((Algorithm::Fixed(fixed), Terms::timed("fixed", self.limit, self.window)))
+        Ok((Algorithm::Fixed(fixed), Shape::timed("fixed", self.window)))
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Fixed {
-    pub(super) limit: u64,
-    pub(super) length: Micros,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Fixed {
+    pub(crate) limit: u64,
+    pub(crate) length: Micros,
 }
 
 /// A key's last window. One in which nothing is used is closed, so a refund can undo its opening.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Opening {
-    pub(super) at: Tick,
-    pub(super) used: u64,
+    pub(crate) at: Tick,
+    pub(crate) used: u64,
 }
 
 impl Arithmetic for Fixed {
-    type Usage = Opening;
+    type State = Opening;
+
+    const UNUSED: Opening = Opening { at: Tick(0), used: 0 };
+    const CLASS: Class = Class::Rate;
 
     #[inline]
     fn latest(&self, usage: &Opening) -> Tick {
@@ -103,8 +102,4 @@ impl Arithmetic for Fixed {
     fn used(&self, opening: &Opening, now: Moment) -> u64 {
         if now.tick.since(opening.at) < self.length { opening.used } else { 0 }
     }
-}
-
-impl Opening {
-    pub(super) const NONE: Self = Self { at: Tick(0), used: 0 };
 }

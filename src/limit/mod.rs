@@ -1,40 +1,38 @@
 //! The arithmetic of each kind of limit, and of counting failures.
 //!
 //! Nothing here knows of HTTP, clocks or locks. Each operation is given a key's state and the
-//! time, which must not be earlier than [`Rule::present`].
+//! time, which must not be earlier than [`Arithmetic::latest`].
 
+mod algorithm;
 mod concurrency;
 mod credits;
 mod failures;
 mod fixed_window;
 mod options;
-#[cfg(feature = "redis")]
-mod remote;
-mod rule;
 mod sliding_window;
-mod statuses;
 mod token_bucket;
 mod usage_cap;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use self::options::Options;
-#[cfg(feature = "redis")]
-pub(crate) use self::remote::{Reading, Recipe};
-#[cfg(feature = "persist")]
-pub(crate) use self::usage_cap::PeriodUsage;
+pub(crate) use self::{
+    algorithm::{Algorithm, Arithmetic, Class, Fit, Usage, each_kind, room},
+    concurrency::Slots,
+    credits::{Balance, Prepaid},
+    failures::{Access, Change, FailureRule, Failures, LockHistory},
+    fixed_window::{Fixed, Opening},
+    options::Options,
+    sliding_window::{Hits, Window},
+    token_bucket::{Bucket, Debt},
+    usage_cap::{Cap, PeriodUsage},
+};
 pub use self::{
     concurrency::Concurrency, credits::Credits, fixed_window::FixedWindow, options::Limit,
     sliding_window::SlidingWindow, token_bucket::TokenBucket, usage_cap::UsageCap,
 };
-pub(crate) use self::{
-    credits::Balance,
-    failures::{Access, Change, FailureRule, Failures, LockHistory},
-    rule::{Class, Fit, Rule, Standing, State, room},
-};
 use crate::{
-    BuildError,
-    time::{Micros, Now, Tick},
+    error::BuildError,
+    util::time::{Micros, Now, Tick},
 };
 
 /// The largest count, burst or balance: the most that the IETF header fields can carry.
@@ -64,6 +62,12 @@ impl Moment {
         Self { tick, ..Self::default() }
     }
 
+    /// Returns another time for the same key.
+    #[inline]
+    pub(crate) fn moved_to(self, now: Now) -> Self {
+        Self::new(now, self.billing_day)
+    }
+
     #[inline]
     pub(crate) fn not_before(self, tick: Tick) -> Self {
         Self { tick: self.tick.max(tick), ..self }
@@ -76,28 +80,22 @@ impl From<Moment> for Now {
     }
 }
 
-/// How a limit describes itself.
+/// A limit's kind and period. Its state means nothing under another shape.
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
-    /// Its kind and period, such as `window-3600s`. State means nothing under another shape.
-    shape: String,
-    /// The count that the user gave. Credits have none.
-    pub(crate) count: Option<u64>,
+pub(crate) struct Shape {
+    /// It is like `window-3600s`.
+    pub(crate) name: Arc<str>,
     /// The period that the count is for, if it has a fixed length.
     pub(crate) period: Option<Duration>,
 }
 
-impl Terms {
-    fn timed(kind: &str, count: u64, period: Duration) -> Self {
-        Self {
-            shape: format!("{kind}-{}", spell(period)),
-            count: Some(count),
-            period: Some(period),
-        }
+impl Shape {
+    fn timed(kind: &str, period: Duration) -> Self {
+        Self { name: format!("{kind}-{}", spell(period)).into(), period: Some(period) }
     }
 
-    fn untimed(shape: &str, count: Option<u64>) -> Self {
-        Self { shape: shape.into(), count, period: None }
+    fn untimed(name: &str) -> Self {
+        Self { name: name.into(), period: None }
     }
 }
 

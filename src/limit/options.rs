@@ -1,17 +1,16 @@
-//! The settings that all kinds of limit share, and checking a limit into a [`Rule`].
+//! The settings that all kinds of limit share.
 
 use super::{
-    Class, Concurrency, Credits, FixedWindow, Rule, SlidingWindow, TokenBucket, UsageCap,
-    statuses::Statuses,
+    Algorithm, Concurrency, Credits, FixedWindow, Shape, SlidingWindow, TokenBucket, UsageCap,
 };
-use crate::{BuildError, KeyDigest, error::checked_name};
+use crate::error::BuildError;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Options {
-    name: Option<String>,
-    is_shadow: bool,
-    is_metered: bool,
-    refund_on: Option<Result<Statuses, BuildError>>,
+pub(crate) struct Options {
+    pub(crate) name: Option<String>,
+    pub(crate) is_shadow: bool,
+    pub(crate) is_metered: bool,
+    pub(crate) refund_on: Option<Vec<u16>>,
 }
 
 /// Any kind of limit. Each of them converts into it.
@@ -26,7 +25,7 @@ macro_rules! kinds {
         }
 
         impl Limit {
-            fn checked(&self) -> Result<((super::rule::Algorithm, super::Terms), &Options), BuildError> {
+            pub(crate) fn checked(&self) -> Result<((Algorithm, Shape), &Options), BuildError> {
                 match &self.0 {
                     $(Kind::$kind(limit) => Ok((limit.checked()?, &limit.options))),*
                 }
@@ -81,7 +80,7 @@ macro_rules! costed_kinds {
             /// equivalent, unless the handler has metered a cost.
             #[doc = concat!("The default is ", $default_refunds, ".")]
             pub fn refund_on(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
-                self.options.refund_on = Some(Statuses::new(statuses));
+                self.options.refund_on = Some(statuses.into_iter().take(1_000).collect());
                 self
             }
         }
@@ -95,43 +94,3 @@ costed_kinds!(
     UsageCap "401 and every 5xx",
     Credits "401 and every 5xx"
 );
-
-impl Limit {
-    #[cfg(feature = "serde")]
-    pub(crate) fn check(&self) -> Result<(), BuildError> {
-        self.to_rule(None, |_| KeyDigest { high: 0, low: 0 }).map(drop)
-    }
-
-    /// Checks the settings. `scope` turns the limit's identity into the address of its state.
-    pub(crate) fn to_rule(
-        &self,
-        route: Option<&str>,
-        scope: impl FnOnce(&str) -> KeyDigest,
-    ) -> Result<Rule, BuildError> {
-        let ((algorithm, terms), options) = self.checked()?;
-        let class = algorithm.class();
-        let name = match (&options.name, route) {
-            (Some(name), _) => checked_name("limit name", name.clone())?,
-            // A customer has one balance, whichever route spends it.
-            (None, Some(route)) if class != Class::Credits => format!("{route} {}", terms.shape),
-            (None, _) => terms.shape.clone(),
-        };
-        let refund_on = match &options.refund_on {
-            Some(statuses) => statuses.clone()?,
-            None if class.is_durable() => Statuses::new([401].into_iter().chain(500..600))?,
-            None => Statuses::default(),
-        };
-        Ok(Rule {
-            scope: scope(&format!("{name}/{}", terms.shape)).marked(class.mark()),
-            name,
-            terms,
-            class,
-            is_shadow: options.is_shadow,
-            is_metered: options.is_metered,
-            refund_on,
-            algorithm,
-            #[cfg(feature = "redis")]
-            share: Default::default(),
-        })
-    }
-}

@@ -2,14 +2,10 @@
 
 use std::time::Duration;
 
-use super::{
-    Fit, MAX_COUNT, Moment, Options, Terms, checked_count,
-    rule::{Algorithm, Arithmetic},
-};
+use super::{Algorithm, Arithmetic, Class, Fit, MAX_COUNT, Moment, Options, Shape, checked_count};
 use crate::{
-    BuildError,
-    error::{MAX_PERIOD, checked_period},
-    time::{CENTURY, Micros, Tick},
+    error::{BuildError, MAX_PERIOD, checked_period},
+    util::time::{CENTURY, Micros, Tick},
 };
 
 /// A steady rate, with room for a burst.
@@ -44,31 +40,27 @@ impl TokenBucket {
         Self { burst, ..self }
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
         let bucket = Bucket::new(self.count, self.period, self.burst)?;
-        Ok((Algorithm::Bucket(bucket), Terms::timed("bucket", self.count, self.period)))
-    }
-}
-
-#[cfg(feature = "governor")]
-impl From<governor::Quota> for TokenBucket {
-    fn from(quota: governor::Quota) -> Self {
-        Self::new(1, quota.replenish_interval()).burst(quota.burst_size().get().into())
+        Ok((Algorithm::Bucket(bucket), Shape::timed("bucket", self.period)))
     }
 }
 
 /// Counts in parts of a token, sized so that every microsecond refills a whole number of them.
 /// Nothing is ever rounded, so nothing drifts.
-#[derive(Debug)]
-pub(super) struct Bucket {
-    pub(super) burst: u64,
-    pub(super) parts_per_token: u64,
-    pub(super) parts_per_micro: u64,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Bucket {
+    pub(crate) count: u64,
+    /// Whether a part stands for a nanosecond, and not a microsecond.
+    pub(crate) is_in_nanos: bool,
+    pub(crate) burst: u64,
+    pub(crate) parts_per_token: u64,
+    pub(crate) parts_per_micro: u64,
 }
 
 /// The parts that were missing from a full bucket at one moment.
 ///
-/// Packed, with a 96-bit number, so that a key takes 48 bytes of the memory store.
+/// It is packed, with a 96-bit number, to keep the memory store small.
 #[derive(Clone, Copy, Debug)]
 #[repr(Rust, packed(4))]
 pub(crate) struct Debt {
@@ -91,7 +83,14 @@ impl Bucket {
             }
         };
         let burst = if count == 0 { 0 } else { burst };
-        let bucket = Self { burst, parts_per_token, parts_per_micro: parts_per_micro.max(1) };
+        let is_in_nanos = parts_per_token != micros;
+        let bucket = Self {
+            count,
+            is_in_nanos,
+            burst,
+            parts_per_token,
+            parts_per_micro: parts_per_micro.max(1),
+        };
         if bucket.time_to_refill(bucket.parts(burst)) >= CENTURY {
             let problem = format!("{burst} tokens would take a century to refill");
             return Err(BuildError::new("TokenBucket burst", problem));
@@ -99,20 +98,15 @@ impl Bucket {
         Ok(bucket)
     }
 
-    /// This bucket, which has `terms`, at another `count` and with its burst in proportion.
-    pub(super) fn rescaled(&self, terms: &Terms, count: u64) -> Self {
-        let burst = match terms.count {
-            Some(usual @ 1..) => div_ceil(u128::from(self.burst) * u128::from(count), usual),
-            _ => count,
+    /// Returns this bucket at another `count`, with its burst in proportion.
+    pub(super) fn rescaled(&self, count: u64) -> Self {
+        let burst = match self.count {
+            0 => count,
+            usual => div_ceil(u128::from(self.burst) * u128::from(count), usual),
         };
-        let is_in_nanos =
-            terms.period.is_some_and(|period| !period.subsec_nanos().is_multiple_of(1_000));
-        let parts_per_micro = if is_in_nanos { count * 1_000 } else { count };
-        Self {
-            burst: burst.min(MAX_COUNT),
-            parts_per_micro: parts_per_micro.clamp(1, MAX_COUNT),
-            ..*self
-        }
+        let parts_per_micro = if self.is_in_nanos { count * 1_000 } else { count };
+        let parts_per_micro = parts_per_micro.clamp(1, MAX_COUNT);
+        Self { count, burst: burst.min(MAX_COUNT), parts_per_micro, ..*self }
     }
 
     pub(super) fn time_to_earn(&self, tokens: u64) -> Micros {
@@ -125,7 +119,7 @@ impl Bucket {
     }
 
     #[inline]
-    pub(super) fn parts(&self, tokens: u64) -> u128 {
+    pub(crate) fn parts(&self, tokens: u64) -> u128 {
         u128::from(tokens) * u128::from(self.parts_per_token)
     }
 
@@ -141,7 +135,10 @@ impl Bucket {
 }
 
 impl Arithmetic for Bucket {
-    type Usage = Debt;
+    type State = Debt;
+
+    const UNUSED: Debt = Debt { at: Tick(0), low: 0, high: 0 };
+    const CLASS: Class = Class::Rate;
 
     #[inline]
     fn latest(&self, usage: &Debt) -> Tick {
@@ -193,24 +190,22 @@ fn div_ceil(parts: u128, divisor: u64) -> u64 {
 }
 
 impl Debt {
-    pub(super) const NONE: Self = Self { at: Tick(0), low: 0, high: 0 };
-
     /// The largest burst over the longest period takes 95 bits.
     const MAX_PARTS: u128 = (1 << 96) - 1;
 
     #[inline]
-    pub(super) fn new(at: Tick, parts: u128) -> Self {
+    pub(crate) fn new(at: Tick, parts: u128) -> Self {
         let parts = parts.min(Self::MAX_PARTS);
         Self { at, low: parts as u64, high: (parts >> 64) as u32 }
     }
 
     #[inline]
-    fn parts(&self) -> u128 {
+    pub(crate) fn parts(&self) -> u128 {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 
     #[inline]
-    pub(super) fn latest(&self) -> Tick {
+    pub(crate) fn latest(&self) -> Tick {
         self.at
     }
 }

@@ -2,17 +2,11 @@
 
 use jiff::{Timestamp, civil::Date, fmt::temporal::DateTimeParser, tz::TimeZone};
 
-use super::{
-    Fit, Moment, Options, Terms, add_units, checked_count,
-    rule::{Algorithm, Arithmetic},
-};
+use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, add_units, checked_count};
 use crate::{
-    BuildError,
-    time::{CENTURY, DAY, MINUTE, Micros, Tick},
+    error::BuildError,
+    util::time::{CENTURY, DAY, MINUTE, Micros, Tick},
 };
-
-/// How long a finished period is remembered, so that a clock which steps back does not reopen it.
-pub(super) const MEMORY: Micros = 32 * DAY;
 
 /// At most `cap` in each calendar day or month.
 ///
@@ -65,7 +59,7 @@ impl UsageCap {
         Self { billing_day: Some(day), ..self }
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
         let invalid_day = |problem| Err(BuildError::new("UsageCap::billing_day", problem));
         let (shape, billing_day) = match (self.is_monthly, self.billing_day) {
             (true, day @ (None | Some(1..=31))) => ("cap-month", Some(day.unwrap_or(1))),
@@ -81,13 +75,13 @@ impl UsageCap {
             })
         })?;
         let cap = Cap { limit: checked_count("UsageCap cap", self.cap)?, time_zone, billing_day };
-        Ok((Algorithm::Cap(cap), Terms::untimed(shape, Some(self.cap))))
+        Ok((Algorithm::Cap(cap), Shape::untimed(shape)))
     }
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Cap {
-    pub(super) limit: u64,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Cap {
+    pub(crate) limit: u64,
     pub(super) time_zone: TimeZone,
     /// `None` for a daily cap.
     pub(super) billing_day: Option<u8>,
@@ -95,7 +89,7 @@ pub(super) struct Cap {
 
 /// A key's latest period. It lasts until the end that it began with, whatever changes meanwhile.
 ///
-/// Packed, so that a key takes 48 bytes of the memory store.
+/// It is packed to keep the memory store small.
 #[derive(Clone, Copy, Debug)]
 #[repr(Rust, packed(4))]
 pub(crate) struct PeriodUsage {
@@ -107,8 +101,11 @@ pub(crate) struct PeriodUsage {
 }
 
 impl Cap {
+    /// How long a finished period is remembered, so that a clock which steps back does not reopen it.
+    pub(crate) const MEMORY: Micros = 32 * DAY;
+
     /// The end of the period that `now` is in, in minutes since the Unix epoch.
-    pub(super) fn end_minute(&self, now: Moment) -> u32 {
+    pub(crate) fn end_minute(&self, now: Moment) -> u32 {
         let end = self.next_start(now).and_then(|start| start.div_ceil(MINUTE).try_into().ok());
         end.unwrap_or(u32::MAX)
     }
@@ -138,7 +135,10 @@ impl Cap {
 }
 
 impl Arithmetic for Cap {
-    type Usage = PeriodUsage;
+    type State = PeriodUsage;
+
+    const UNUSED: PeriodUsage = PeriodUsage { since: 0, used: 0, end_minute: 0 };
+    const CLASS: Class = Class::Cap;
 
     #[inline]
     fn capacity(&self, _: &PeriodUsage) -> u64 {
@@ -168,8 +168,12 @@ impl Arithmetic for Cap {
         }
     }
 
+    fn reset(&self, usage: &mut PeriodUsage, now: Moment) {
+        *usage = PeriodUsage { since: now.unix, used: 0, ..*usage };
+    }
+
     fn expires_at(&self, usage: &PeriodUsage, now: Moment) -> Tick {
-        now.tick.plus((usage.end() + MEMORY).saturating_sub(now.unix))
+        now.tick.plus(usage.forgotten_at().saturating_sub(now.unix))
     }
 
     #[inline]
@@ -179,17 +183,16 @@ impl Arithmetic for Cap {
 }
 
 impl PeriodUsage {
-    pub(super) const NONE: Self = Self { since: 0, used: 0, end_minute: 0 };
-
     #[inline]
-    fn end(&self) -> Micros {
+    pub(crate) fn end(&self) -> Micros {
         match self.end_minute {
             u32::MAX => 2_000 * CENTURY,
             minute => Micros::from(minute) * MINUTE,
         }
     }
 
-    pub(super) fn reset(&mut self, now: Moment) {
-        *self = Self { since: now.unix, used: 0, ..*self };
+    /// Returns the date from which it can be forgotten.
+    pub(crate) fn forgotten_at(&self) -> Micros {
+        self.end() + Cap::MEMORY
     }
 }

@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
-    limit::{Rule, Standing},
-    reply::Snapshot,
+    limit::Usage,
+    store::types::{Decision, Rule},
 };
 
 /// Where a key stood under one limit when it was read.
@@ -13,40 +13,39 @@ use crate::{
 /// gives handlers the tightest one as a request extension.
 #[derive(Clone)]
 pub struct Allowance {
-    rule: Arc<Rule>,
-    standing: Standing,
+    rules: Arc<[Rule]>,
+    limit: usize,
+    usage: Usage,
 }
 
 impl Allowance {
-    pub(super) fn new(rule: &Arc<Rule>, standing: Standing) -> Self {
-        Self { rule: Arc::clone(rule), standing }
+    pub(crate) fn new(rules: &Arc<[Rule]>, limit: usize, usage: Usage) -> Self {
+        Self { rules: Arc::clone(rules), limit, usage }
     }
 
-    pub(crate) fn tightest(snapshot: Snapshot<'_>) -> Option<Self> {
-        snapshot
-            .tightest()
-            .map(|limit| Self::new(&snapshot.rules[limit], snapshot.standings[limit]))
+    pub(crate) fn tightest(rules: &Arc<[Rule]>, decision: &Decision) -> Option<Self> {
+        decision.tightest(rules).map(|limit| Self::new(rules, limit, decision.usage[limit]))
     }
 
     /// The limit's name.
     pub fn name(&self) -> &str {
-        &self.rule.name
+        &self.rules[self.limit].name
     }
 
     /// The whole allowance: a limit or cap, a bucket's burst, or the credits that the key had just
     /// after its last top-up.
     pub fn limit(&self) -> u64 {
-        self.standing.capacity
+        self.usage.capacity
     }
 
     /// The units that have been spent and have not come back. In an overdraft it is above the limit.
     pub fn used(&self) -> u64 {
-        self.standing.used
+        self.usage.used
     }
 
     /// Exactly how many more units this limit would admit. For credits, the balance.
     pub fn remaining(&self) -> u64 {
-        self.standing.remaining()
+        self.usage.remaining()
     }
 
     /// The units used past the limit, which must be paid off before any remain.
@@ -57,16 +56,16 @@ impl Allowance {
     /// The time until [`remaining`](Self::remaining) next rises; zero if nothing is used.
     /// `None` for credits and concurrency, which time does not give back.
     pub fn reset_after(&self) -> Option<Duration> {
-        self.standing.rises_in().map(Duration::from_micros)
+        self.usage.rises_in().map(Duration::from_micros)
     }
 
     /// Whether the limit is in shadow mode, and so should not be shown to the caller.
     pub fn is_shadow(&self) -> bool {
-        self.rule.is_shadow
+        self.rules[self.limit].is_shadow
     }
 
     pub(crate) fn is_tighter_than(&self, other: &Self) -> bool {
-        self.standing.room() < other.standing.room()
+        self.usage.room() < other.usage.room()
     }
 }
 

@@ -5,8 +5,8 @@ use std::{fmt, sync::Arc};
 use http::{Extensions, StatusCode};
 use smallvec::SmallVec;
 
-use super::tab::{OpenTab, Outcome, Tab};
-use crate::Refusal;
+use super::{Admitted, Ending, ledger::Ledger};
+use crate::reply::Refusal;
 
 /// Tells a request's `metered` limits what it costs. Clones are the same meter.
 ///
@@ -30,7 +30,7 @@ use crate::Refusal;
 #[derive(Clone, Default)]
 pub struct Meter {
     /// One for each Layer that has metered limits.
-    pub(super) tabs: SmallVec<[Arc<Tab>; 1]>,
+    pub(super) ledgers: SmallVec<[Arc<Ledger>; 1]>,
 }
 
 impl Meter {
@@ -43,12 +43,12 @@ impl Meter {
     /// or refuses and sets aside nothing. A reservation lasts until the request ends.
     pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
         let mut made = SmallVec::<[_; 1]>::new();
-        for tab in &self.tabs {
-            match tab.reserve(units).await {
-                Ok(reservation) => made.push((tab, reservation)),
+        for ledger in &self.ledgers {
+            match ledger.reserve(units).await {
+                Ok(reservation) => made.push((ledger, reservation)),
                 Err(refusal) => {
-                    made.into_iter().for_each(|(tab, reservation)| tab.cancel(reservation));
-                    self.tabs.iter().for_each(|tab| tab.waive_cost());
+                    made.into_iter().for_each(|(ledger, reservation)| ledger.cancel(reservation));
+                    self.ledgers.iter().for_each(|ledger| ledger.waive_cost());
                     return Err(refusal);
                 }
             }
@@ -59,7 +59,7 @@ impl Meter {
     /// Records `units` of work done. It cannot fail: what goes past a limit is an overdraft, which
     /// is kept and refuses later calls. Work added after the request has ended is charged at once.
     pub fn add(&self, units: u64) {
-        self.tabs.iter().for_each(|tab| tab.add(units));
+        self.ledgers.iter().for_each(|ledger| ledger.add(units));
     }
 }
 
@@ -73,20 +73,24 @@ impl fmt::Debug for Meter {
 ///
 /// Keep it for as long as the work runs if there are concurrency or metered limits: it holds the
 /// slot, and its meter is settled when it is dropped. Otherwise it can be ignored.
-pub struct Permit(pub(super) Option<OpenTab>);
+pub struct Permit(pub(super) Admitted);
 
 impl Permit {
     /// The meter of this work's metered limits.
     pub fn meter(&self) -> Meter {
         let mut meter = Meter::default();
-        self.0.iter().for_each(|tab| tab.connect(&mut meter));
+        if let Admitted::Open(ledger) = &self.0
+            && ledger.is_metered()
+        {
+            ledger.connect(&mut meter);
+        }
         meter
     }
 
     /// Ends the work as a response with `status` would. So a 500 refunds caps and credits.
     pub fn finish(self, status: StatusCode) {
-        if let Some(tab) = self.0 {
-            tab.set_outcome(Outcome::Status(status.as_u16()));
+        if let Admitted::Open(ledger) = self.0 {
+            ledger.set_ending(Ending::Status(status.as_u16()));
         }
     }
 }

@@ -1,53 +1,45 @@
-//! The accounts that have counts of their own.
-//!
-//! An account's limits are made when it first calls, so loading a policy does not multiply its
-//! overrides by its plans and routes.
+//! The accounts that have counts of their own in the policy.
 
-use std::{borrow::Cow, collections::HashMap, fmt, sync::Arc};
+use std::{collections::HashMap, fmt, sync::Arc};
 
-use parking_lot::RwLock;
 use smallvec::SmallVec;
 
-use super::{Context, RuleSet, policy::Override};
+use super::{Engine, policy::Override};
 use crate::{
-    BuildError, KeyDigest,
-    limit::{Rule, checked_count},
-    registry::Ticket,
+    error::BuildError,
+    key::KeyValue,
+    limit::{Class, checked_count},
+    store::types::Rule,
+    util::digest::KeyDigest,
 };
 
-pub(super) struct Overrides(hashbrown::HashMap<KeyDigest, Arc<Account>>);
+pub(super) struct Overrides(hashbrown::HashMap<KeyDigest, Arc<Counts>>);
 
-/// By the limit's name.
+/// One account's counts, by the limit's name. Accounts with the same counts share one list, which
+/// so stays in the processor's cache.
 type Counts = SmallVec<[(Arc<str>, u64); 1]>;
-
-/// Accounts that have the same counts share one, which so stays in the processor's cache.
-struct Account {
-    counts: Counts,
-    /// By the set that each stands in for.
-    sets: RwLock<Vec<(Ticket, Arc<RuleSet>)>>,
-}
 
 impl Overrides {
     /// `rules` are all of the policy's.
     pub(super) fn new(
         overrides: Vec<Override>,
-        rules: &[Arc<Rule>],
-        context: &Context,
+        rules: &[Rule],
+        engine: &Engine,
     ) -> Result<Self, BuildError> {
-        let counted = rules.iter().filter(|rule| rule.terms.count.is_some());
-        let names: HashMap<&str, Arc<str>> =
-            counted.map(|rule| (rule.name.as_str(), rule.name.as_str().into())).collect();
+        let counted = rules.iter().filter(|rule| rule.class != Class::Credits);
+        let names: HashMap<&str, &Arc<str>> =
+            counted.map(|rule| (&*rule.name, &rule.name)).collect();
+        let options = &engine.key_options;
         let mut accounts = hashbrown::HashMap::<_, Counts>::with_capacity(overrides.len());
-        for Override { account, limit, count } in overrides {
-            // Otherwise the account may be a credential.
-            let invalid = |problem| match (
-                BuildError::new("override", problem),
-                context.traits.keys_are_loggable,
-            ) {
-                (error, true) => error.within(format_args!("account \"{}\"", account.reveal())),
-                (error, false) => error,
+        for Override { account, as_address, limit, count } in overrides {
+            let invalid = |problem| match BuildError::new("override", problem) {
+                error if options.are_loggable => {
+                    error.within(format_args!("account \"{}\"", account.reveal()))
+                }
+                // The account may be a credential.
+                error => error,
             };
-            let Some(name) = names.get(limit.as_str()) else {
+            let Some(&name) = names.get(limit.as_str()) else {
                 let mut known: Vec<_> = names.into_keys().collect();
                 known.sort_unstable();
                 known.truncate(20);
@@ -58,67 +50,34 @@ impl Overrides {
             if account.is_empty() {
                 return Err(invalid(format!("one of {limit:?} has an empty account")));
             }
-            account.check_is_one_caller(context.traits.ipv6_prefix).map_err(invalid)?;
-            let counts = accounts.entry(context.digest(&account)).or_default();
-            if counts.iter().any(|(known, _)| known == name) {
-                return Err(invalid(format!("an account has two for {limit:?}")));
+            let as_address = as_address.map(KeyValue::from);
+            let can_occur =
+                |value: &&KeyValue<'_>| options.source.as_ref().is_none_or(|key| key.can_be(value));
+            let mut values = as_address.iter().chain([&account]).filter(can_occur).peekable();
+            if values.peek().is_none() {
+                return Err(invalid(format!(
+                    "one of {limit:?} is for a value that the Layer's key never has; give a tuple for `Key::and`, and an `IpAddr` for an address"
+                )));
             }
-            counts.push((Arc::clone(name), checked_count("override", count)?));
+            for value in values {
+                value.check_is_one_caller(options.ipv6_prefix).map_err(invalid)?;
+                let counts = accounts.entry(engine.digest(value)).or_default();
+                if counts.iter().any(|(known, _)| known == name) {
+                    return Err(invalid(format!("an account has two for {limit:?}")));
+                }
+                counts.push((Arc::clone(name), checked_count("override", count)?));
+            }
         }
-        let mut distinct = HashMap::<Counts, Arc<Account>>::new();
-        let new =
-            |counts: &Counts| Arc::new(Account { counts: counts.clone(), sets: RwLock::default() });
-        let share =
-            |(key, counts)| (key, Arc::clone(distinct.entry(counts).or_insert_with_key(new)));
+        let mut distinct = HashMap::<Counts, Arc<Counts>>::new();
+        let share = |(key, counts)| {
+            (key, Arc::clone(distinct.entry(counts).or_insert_with_key(|it| Arc::new(it.clone()))))
+        };
         Ok(Self(accounts.into_iter().map(share).collect()))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// `set` as it is for `key`.
     #[inline]
-    pub(super) fn set<'a>(&self, key: KeyDigest, set: &'a Arc<RuleSet>) -> Cow<'a, Arc<RuleSet>> {
-        match self.0.get(&key) {
-            Some(account) => Cow::Owned(account.set(set)),
-            None => Cow::Borrowed(set),
-        }
-    }
-
-    /// `rules` as they are for `key`.
-    pub(super) fn rules(&self, key: KeyDigest, rules: &Arc<[Arc<Rule>]>) -> Arc<[Arc<Rule>]> {
-        self.0.get(&key).map_or_else(|| Arc::clone(rules), |account| account.rules(rules).into())
-    }
-}
-
-impl Account {
-    #[inline(never)]
-    fn set(&self, usual: &Arc<RuleSet>) -> Arc<RuleSet> {
-        let place =
-            |sets: &[(Ticket, _)]| sets.binary_search_by_key(&usual.ticket, |&(ticket, _)| ticket);
-        let sets = self.sets.read();
-        if let Ok(place) = place(&sets) {
-            return Arc::clone(&sets[place].1);
-        }
-        drop(sets);
-        let rules = self.rules(&usual.rules);
-        let is_usual = rules.iter().zip(&*usual.rules).all(|(own, usual)| Arc::ptr_eq(own, usual));
-        let own = if is_usual { Arc::clone(usual) } else { usual.with_rules(rules) };
-        let mut sets = self.sets.write();
-        if let Err(place) = place(&sets) {
-            sets.insert(place, (usual.ticket, Arc::clone(&own)));
-        }
-        own
-    }
-
-    fn rules(&self, rules: &[Arc<Rule>]) -> Vec<Arc<Rule>> {
-        let own = |rule: &Arc<Rule>| match self.counts.iter().find(|(name, _)| **name == rule.name)
-        {
-            Some(&(_, count)) => Arc::new(rule.with_count(count)),
-            None => Arc::clone(rule),
-        };
-        rules.iter().map(own).collect()
+    pub(super) fn of(&self, key: KeyDigest) -> &[(Arc<str>, u64)] {
+        self.0.get(&key).map_or(&[], |counts| counts)
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{KeyValue, Limit};
+use crate::{
+    key::{ClientAddr, KeyValue},
+    limit::Limit,
+};
 
 /// The limits of one price plan, or of one kind of caller.
 ///
@@ -90,6 +93,8 @@ pub struct Policy {
 #[derive(Clone)]
 pub(super) struct Override {
     pub(super) account: KeyValue<'static>,
+    /// A file has only text, and an address is never the same key as its text.
+    pub(super) as_address: Option<ClientAddr>,
     pub(super) limit: String,
     pub(super) count: u64,
 }
@@ -114,7 +119,12 @@ impl Policy {
         limit: impl Into<String>,
         count: u64,
     ) -> Self {
-        self.overrides.push(Override { account: account.into(), limit: limit.into(), count });
+        self.overrides.push(Override {
+            account: account.into(),
+            as_address: None,
+            limit: limit.into(),
+            count,
+        });
         self
     }
 }

@@ -4,9 +4,8 @@ use http::StatusCode;
 
 use super::grpc::GrpcCode;
 use crate::{
-    decision::Obstacle,
-    limit::Class,
-    time::{Micros, SECOND},
+    limit::{Class, Fit},
+    util::time::{Micros, SECOND},
 };
 
 /// Why a request was refused.
@@ -71,14 +70,14 @@ impl Cause {
     }
 
     /// What to tell a caller whom a limit of `class` refuses, and how long to have it wait.
-    pub(super) fn of(class: Class, obstacle: Obstacle) -> (Self, Option<Micros>) {
-        match (obstacle, class) {
-            (Obstacle::Unavailable, _) => (Self::Unavailable, Some(SECOND)),
+    pub(super) fn of(class: Class, fit: Fit) -> (Self, Option<Micros>) {
+        match (fit, class) {
+            (Fit::Now | Fit::Unknown, _) => (Self::Unavailable, Some(SECOND)),
             (_, Class::Credits) => (Self::InsufficientCredits, None),
-            (Obstacle::Lasting, _) => (Self::CostExceedsLimit, None),
-            (Obstacle::Wait(wait), Class::Rate) => (Self::RateLimit, Some(wait)),
-            (Obstacle::Wait(wait), Class::Concurrency) => (Self::Concurrency, Some(wait)),
-            (Obstacle::Wait(wait), Class::Cap) => (Self::UsageCap, Some(wait)),
+            (Fit::Never, _) => (Self::CostExceedsLimit, None),
+            (Fit::After(wait), Class::Rate) => (Self::RateLimit, Some(wait)),
+            (Fit::After(wait), Class::Concurrency) => (Self::Concurrency, Some(wait)),
+            (Fit::After(wait), Class::Cap) => (Self::UsageCap, Some(wait)),
         }
     }
 

@@ -4,7 +4,7 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::{Cause, decimal::decimal};
-use crate::{
+use crate::util::{
     header_scan,
     time::{MILLISECOND, Micros, SECOND},
 };

@@ -5,12 +5,14 @@ mod cause;
 mod decimal;
 mod grpc;
 mod headers;
+mod log;
 mod problem;
 mod refusal;
+mod report;
+mod responder;
 mod status;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod store_error;
-mod voice;
 
 pub use self::{
     body::ResponseBody, cause::Cause, headers::Headers, problem::Replies, refusal::Refusal,
@@ -18,8 +20,10 @@ pub use self::{
 pub(crate) use self::{
     body::{BodyGuard, Guard},
     grpc::error_trailers,
-    headers::{Prepared, Snapshot},
-    refusal::{Breach, Protocol, Rejection},
+    headers::Trio,
+    log::Caller,
+    refusal::{Protocol, Rejection},
+    report::Report,
+    responder::Responder,
     status::Status,
-    voice::{Subject, Voice},
 };

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderValue, StatusCode};
 
 use super::{Cause, Refusal};
-use crate::BuildError;
+use crate::error::BuildError;
 
 type WriteBody = dyn Fn(&Refusal) -> Option<Bytes> + Send + Sync;
 

@@ -8,13 +8,15 @@ use http::{
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 
-use super::{Cause, Snapshot, Voice, decimal::decimal, grpc, headers::refusal_headers};
+use super::{Cause, Report, Responder, decimal::decimal, grpc};
 use crate::{
-    RequestHead, RequestId, ResponseBody,
-    decision::Denial,
-    header_scan,
-    limit::Rule,
-    time::{Micros, whole_seconds},
+    key::RequestHead,
+    layer::request_id::RequestId,
+    reply::ResponseBody,
+    util::{
+        header_scan,
+        time::{Micros, whole_seconds},
+    },
 };
 
 /// Why a request was refused, and when to try again.
@@ -31,30 +33,22 @@ pub struct Refusal(Box<Details>);
 struct Details {
     cause: Cause,
     wait: Option<Micros>,
-    breach: Option<Breach>,
+    report: Option<Report>,
     request_id: Option<RequestId>,
-    voice: Arc<Voice>,
+    responder: Arc<Responder>,
     /// Whether a Layer sent it, so that no handler has run.
     from_layer: bool,
 }
 
-/// The limit that refused, and how the key stood under it and the others.
-#[derive(Clone)]
-pub(crate) struct Breach {
-    pub(crate) rules: Arc<[Arc<Rule>]>,
-    pub(crate) denial: Box<Denial>,
-    pub(crate) unix: Micros,
-}
-
 impl Refusal {
     pub(super) fn new(
-        voice: Arc<Voice>,
+        responder: Arc<Responder>,
         cause: Cause,
         wait: Option<Micros>,
-        breach: Option<Breach>,
+        report: Option<Report>,
         request_id: Option<RequestId>,
     ) -> Self {
-        Self(Box::new(Details { cause, wait, breach, request_id, voice, from_layer: false }))
+        Self(Box::new(Details { cause, wait, report, request_id, responder, from_layer: false }))
     }
 
     /// Why the request was refused.
@@ -64,7 +58,7 @@ impl Refusal {
 
     /// The status of the HTTP response.
     pub fn status(&self) -> StatusCode {
-        self.0.voice.problems.status(self.cause())
+        self.0.responder.problems.status(self.cause())
     }
 
     /// The exact time until the same request would pass. `None` if waiting cannot help.
@@ -75,10 +69,8 @@ impl Refusal {
 
     /// The name of the limit that refused, if one did.
     pub fn limit_name(&self) -> Option<&str> {
-        self.0
-            .breach
-            .as_ref()
-            .map(|breach| breach.rules[breach.denial.shortfall.limit].name.as_str())
+        let Report { rules, decision, .. } = self.0.report.as_ref()?;
+        Some(&rules[decision.denied?.limit].name)
     }
 
     /// The request's id, if a [`RequestIdLayer`](crate::RequestIdLayer) gave it one.
@@ -93,6 +85,10 @@ impl Refusal {
 
     pub(crate) fn is_from_layer(&self) -> bool {
         self.0.from_layer
+    }
+
+    pub(crate) fn is_from(&self, responder: &Responder) -> bool {
+        std::ptr::eq(&*self.0.responder, responder)
     }
 
     /// A Layer's answer to `request`, in the protocol that it spoke.
@@ -119,14 +115,14 @@ impl Refusal {
         Rejection(Some((self, form)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_http<B>(self, wrap: impl FnOnce(Bytes) -> B) -> Response<B> {
-        let (content_type, body) = self.0.voice.problems.body(&self);
+        let (content_type, body) = self.0.responder.problems.body(&self);
         let (status, headers) = (self.status(), self.headers(Some(content_type)));
         self.into_parts(status, headers, wrap(body))
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_parts<B>(self, status: StatusCode, headers: HeaderMap, body: B) -> Response<B> {
         let mut response = Response::new(body);
         *response.status_mut() = status;
@@ -144,13 +140,11 @@ impl Refusal {
     /// The headers that both protocols have.
     fn headers(&self, content_type: Option<HeaderValue>) -> HeaderMap {
         // A store that cannot take a charge has nothing true to say of what remains.
-        let breach = self.0.breach.as_ref().filter(|_| self.cause() != Cause::Unavailable);
-        let prepared = breach.and_then(|Breach { rules, denial, unix }| {
-            let Denial { shortfall, standings } = &**denial;
-            let snapshot = Snapshot { rules, standings, unix: *unix, shortfall: Some(*shortfall) };
-            self.0.voice.headers.prepare(snapshot)
-        });
-        refusal_headers(prepared, self.retry_after_seconds().map(decimal), content_type)
+        let report = self.0.report.as_ref().filter(|_| self.cause() != Cause::Unavailable);
+        self.0
+            .responder
+            .headers
+            .of_refusal(report, [self.retry_after_seconds().map(decimal), content_type])
     }
 }
 

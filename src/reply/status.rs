@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, Response, StatusCode, header::CONTENT_TYPE};
 
 use super::grpc::{self, GrpcCode, is_grpc};
-use crate::header_scan::{self, Lines};
+use crate::util::header_scan::{self, Lines};
 
 /// An HTTP status, or the one that a gRPC status stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]

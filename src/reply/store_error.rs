@@ -1,25 +1,35 @@
 //! A store's failure as a reply, so that a handler can pass it on with `?`.
 //!
-//! Its message may name a file, so that goes to the log and not to the caller.
+//! The message of a store that has failed may name a file, so that goes to the log and not to the caller.
 
 use super::Cause;
-use crate::StoreError;
+use crate::error::{StoreError, StoreErrorKind};
 
-fn logged(error: &StoreError) -> &'static str {
+fn message(error: &StoreError) -> String {
+    if error.kind() == StoreErrorKind::InvalidInput {
+        return error.to_string();
+    }
     tracing::error!(target: "tower_quota", "{error}");
-    Cause::Unavailable.wording().detail
+    Cause::Unavailable.wording().detail.into()
 }
 
 #[cfg(feature = "axum")]
 impl axum::response::IntoResponse for StoreError {
     fn into_response(self) -> axum::response::Response {
-        (Cause::Unavailable.wording().status, logged(&self)).into_response()
+        let status = match self.kind() {
+            StoreErrorKind::Unavailable => http::StatusCode::SERVICE_UNAVAILABLE,
+            StoreErrorKind::InvalidInput => http::StatusCode::BAD_REQUEST,
+        };
+        (status, message(&self)).into_response()
     }
 }
 
 #[cfg(feature = "tonic")]
 impl From<StoreError> for tonic::Status {
     fn from(error: StoreError) -> Self {
-        Self::unavailable(logged(&error))
+        match error.kind() {
+            StoreErrorKind::Unavailable => Self::unavailable(message(&error)),
+            StoreErrorKind::InvalidInput => Self::invalid_argument(message(&error)),
+        }
     }
 }

@@ -2,10 +2,13 @@
 
 #[cfg(feature = "persist")]
 mod file;
+mod layer;
 mod memory;
-mod namespace;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "redis")]
+mod remote;
+pub(crate) mod types;
 
 use std::{
     fmt,
@@ -14,15 +17,15 @@ use std::{
 
 #[cfg(feature = "persist")]
 pub use self::file::FileStore;
+pub(crate) use self::layer::{LayerStore, StoreConfig};
 use self::memory::Memory;
 pub use self::memory::{MemoryStore, StoreStats};
 #[cfg(feature = "redis")]
-pub use self::redis::{Outage, RedisStore};
-pub(crate) use self::{
-    memory::Charge,
-    namespace::{Namespace, Placement},
+pub use self::{redis::RedisStore, remote::Outage};
+use crate::{
+    error::{BuildError, StoreError},
+    util::{clock::Clock, digest::Digester},
 };
-use crate::{BuildError, StoreError, clock::Clock, digest::Digester};
 
 /// Where usage and locks are kept. Clones are the same store.
 ///
@@ -43,24 +46,24 @@ use crate::{BuildError, StoreError, clock::Clock, digest::Digester};
 /// # Ok::<(), tower_quota::BuildError>(())
 /// ```
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct Store(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     /// Where decisions are made; with Redis, only in an outage.
     memory: Arc<Memory>,
-    backing: Backing,
+    backend: Backend,
     digester: Digester,
     /// Set by the first Layer to use the store.
     clock: OnceLock<Clock>,
 }
 
-/// What outlasts the process.
-enum Backing {
-    None,
+/// Where the state is kept.
+enum Backend {
+    Memory,
     #[cfg(feature = "persist")]
     File(Box<file::File>),
     #[cfg(feature = "redis")]
-    Redis(Result<redis::Redis, BuildError>),
+    Remote(Result<redis::Redis, BuildError>),
 }
 
 impl Store {
@@ -77,7 +80,7 @@ impl Store {
     /// and for health checks.
     pub async fn ready(&self) -> Result<(), StoreError> {
         #[cfg(feature = "redis")]
-        if let Backing::Redis(redis) = &self.0.backing {
+        if let Backend::Remote(redis) = &self.0.backend {
             return started(redis)?.ready().await;
         }
         Ok(())
@@ -88,17 +91,17 @@ impl Store {
     /// Dropping the last clone of a store does the same. Call this before exiting if one may
     /// still be alive, in a static or a task.
     pub async fn flush(&self) -> Result<(), StoreError> {
-        match &self.0.backing {
-            Backing::None => Ok(()),
+        match &self.0.backend {
+            Backend::Memory => Ok(()),
             #[cfg(feature = "persist")]
-            Backing::File(file) => file.flush().await,
+            Backend::File(file) => file.flush().await,
             #[cfg(feature = "redis")]
-            Backing::Redis(redis) => started(redis)?.flush().await,
+            Backend::Remote(redis) => started(redis)?.remote.link.flush().await,
         }
     }
 
-    fn new(memory: Arc<Memory>, digester: Digester, backing: Backing) -> Self {
-        Self(Arc::new(Shared { memory, backing, digester, clock: OnceLock::new() }))
+    fn new(memory: Arc<Memory>, digester: Digester, backend: Backend) -> Self {
+        Self(Arc::new(Inner { memory, backend, digester, clock: OnceLock::new() }))
     }
 
     /// Takes on one more Layer.
@@ -107,14 +110,14 @@ impl Store {
         if !self.0.clock.get_or_init(|| clock.clone()).is_same_as(clock) {
             return Err(BuildError::new("clock", "Layers that share a store must share a clock"));
         }
-        match (&self.0.backing, name) {
-            (Backing::None, _) => Ok(()),
+        match (&self.0.backend, name) {
+            (Backend::Memory, _) => Ok(()),
             #[cfg(feature = "persist")]
-            (Backing::File(file), Some(_)) => file.start(&self.0.memory, clock),
+            (Backend::File(file), Some(_)) => file.start(&self.0.memory, clock),
             #[cfg(feature = "redis")]
-            (Backing::Redis(Err(error)), _) => Err(error.clone()),
+            (Backend::Remote(Err(error)), _) => Err(error.clone()),
             #[cfg(feature = "redis")]
-            (Backing::Redis(Ok(_)), Some(_)) => Ok(()),
+            (Backend::Remote(Ok(_)), Some(_)) => Ok(()),
             #[cfg(any(feature = "persist", feature = "redis"))]
             (_, None) => Err(BuildError::new(
                 "name",
@@ -131,12 +134,12 @@ impl Store {
 
 #[cfg(feature = "redis")]
 fn started(redis: &Result<redis::Redis, BuildError>) -> Result<&redis::Redis, StoreError> {
-    redis.as_ref().map_err(|error| StoreError(error.to_string()))
+    redis.as_ref().map_err(|error| StoreError::new(error.to_string()))
 }
 
 impl From<MemoryStore> for Store {
     fn from(bounds: MemoryStore) -> Self {
-        Self::new(Arc::new(Memory::new(bounds, "memory")), Digester::random(), Backing::None)
+        Self::new(Arc::new(Memory::new(bounds, "memory")), Digester::random(), Backend::Memory)
     }
 }
 
@@ -144,7 +147,7 @@ impl From<MemoryStore> for Store {
 impl From<FileStore> for Store {
     fn from(store: FileStore) -> Self {
         let (memory, digester, file) = store.into_parts();
-        Self::new(memory, digester, Backing::File(Box::new(file)))
+        Self::new(memory, digester, Backend::File(Box::new(file)))
     }
 }
 
@@ -152,7 +155,7 @@ impl From<FileStore> for Store {
 impl From<RedisStore> for Store {
     fn from(store: RedisStore) -> Self {
         let (memory, digester, redis) = store.into_parts();
-        Self::new(memory, digester, Backing::Redis(redis))
+        Self::new(memory, digester, Backend::Remote(redis))
     }
 }
 

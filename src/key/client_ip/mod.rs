@@ -18,7 +18,7 @@ use super::{
     ClientAddr, RequestHead, address::DEFAULT_IPV6_PREFIX, header_name, peer::peer_ip,
     ranges::Ranges,
 };
-use crate::BuildError;
+use crate::error::BuildError;
 
 /// Where a request's client address comes from.
 ///

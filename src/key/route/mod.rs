@@ -11,7 +11,7 @@ pub(crate) use self::{
     table::{Certainty, RouteTable},
 };
 use super::RequestHead;
-use crate::BuildError;
+use crate::error::BuildError;
 
 /// The route of every request that matches none.
 pub(super) const UNMATCHED: &str = "unmatched";

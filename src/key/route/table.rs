@@ -7,7 +7,7 @@ use super::{
     readings::{decode, is_plain, readings, tidied},
     tree::Tree,
 };
-use crate::BuildError;
+use crate::error::BuildError;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RouteTable<T> {
@@ -72,6 +72,10 @@ impl<T> RouteTable<T> {
         }
         self.routes.push(Listed { route: route.clone(), tidy_template: tidy, value });
         Ok(())
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.routes.iter().map(|listed| &listed.value)
     }
 
     #[inline]

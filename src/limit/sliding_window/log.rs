@@ -6,7 +6,7 @@
 
 use std::{collections::VecDeque, io::Cursor, iter, ops::Range};
 
-use crate::time::Tick;
+use crate::util::time::{Micros, Tick};
 
 /// Makes a block two cache lines.
 const BLOCK_BYTES: usize = 111;
@@ -20,6 +20,8 @@ pub(super) struct Log {
     /// Those of the first batch. Most questions are about it, and so need read no block.
     oldest_units: u64,
     units: u64,
+    /// How much later than its hits a batch can be, because batches were merged.
+    grain: Micros,
 }
 
 #[derive(Debug)]
@@ -46,11 +48,16 @@ struct Found {
 }
 
 impl Log {
-    pub(super) fn new(at: Tick, units: u64) -> Self {
-        let mut log =
-            Self { blocks: VecDeque::new(), oldest: at, newest: at, oldest_units: 0, units: 0 };
-        log.push(at, units);
-        log
+    /// Starts a log whose first batch will be no earlier than `start`.
+    pub(super) fn new(start: Tick) -> Self {
+        Self {
+            blocks: VecDeque::new(),
+            oldest: start,
+            newest: start,
+            oldest_units: 0,
+            units: 0,
+            grain: 0,
+        }
     }
 
     #[inline]
@@ -123,7 +130,8 @@ impl Log {
     /// Takes up to `units` out of the first batch within `times`.
     pub(super) fn take(&mut self, times: Range<Tick>, units: u64) {
         let found = self.find(|at, _| at >= times.start);
-        let Some(Found { batch, block, .. }) = found.filter(|found| found.batch.at < times.end)
+        let Some(Found { batch, block, .. }) =
+            found.filter(|found| found.batch.at < times.end.plus(self.grain))
         else {
             return;
         };
@@ -136,6 +144,32 @@ impl Log {
         if batch.at == self.oldest {
             self.oldest_units -= units;
         }
+    }
+
+    /// Merges batches until they fill half as many blocks. Returns false if there is only one.
+    ///
+    /// Batches are merged within the steps of a fixed grid, and each grid's steps are twice as long as
+    /// the last's. So however often a hit is moved, it stays within one step of where it was.
+    pub(super) fn coarsen(&mut self) -> bool {
+        let mut batches: Vec<_> =
+            self.blocks.iter().flat_map(Block::batches).map(|it| it.0).collect();
+        let most_blocks = self.blocks.len() / 2;
+        let mut grain =
+            (self.newest.since(self.oldest) / batches.len().max(1) as u64).next_power_of_two();
+        while self.blocks.len() > most_blocks.max(1) {
+            batches.dedup_by(|later, kept| {
+                let is_merged = later.at.0 / grain == kept.at.0 / grain;
+                if is_merged {
+                    *kept = Batch { at: later.at, units: kept.units + later.units };
+                }
+                is_merged
+            });
+            *self = Self { grain: grain.max(self.grain), ..Self::new(self.oldest) };
+            batches.iter().for_each(|batch| self.push(batch.at, batch.units));
+            grain = grain.saturating_mul(2);
+        }
+        self.blocks.shrink_to_fit();
+        most_blocks > 0
     }
 
     /// The first batch whose time and running total have `reached` some point.

@@ -8,14 +8,10 @@ mod log;
 use std::time::Duration;
 
 use self::log::Log;
-use super::{
-    Fit, Moment, Options, Terms, add_units, checked_count,
-    rule::{Algorithm, Arithmetic},
-};
+use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, add_units, checked_count};
 use crate::{
-    BuildError,
-    error::checked_period,
-    time::{MILLISECOND, Micros, Tick},
+    error::{BuildError, checked_period},
+    util::time::{MILLISECOND, Micros, Tick},
 };
 
 const BATCHES_PER_WINDOW: u64 = 3_600;
@@ -45,25 +41,25 @@ impl SlidingWindow {
         Self { limit, window, options: Options::default() }
     }
 
-    pub(super) fn checked(&self) -> Result<(Algorithm, Terms), BuildError> {
+    pub(super) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
         let window =
             Window::new(self.limit, self.window, ("SlidingWindow limit", "SlidingWindow window"))?;
-        Ok((Algorithm::Window(window), Terms::timed("window", self.limit, self.window)))
+        Ok((Algorithm::Window(window), Shape::timed("window", self.window)))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Window {
-    pub(super) limit: u64,
-    pub(super) length: Micros,
+pub(crate) struct Window {
+    pub(crate) limit: u64,
+    pub(crate) length: Micros,
     /// How long a batch stays open after its first hit.
-    pub(super) slack: u32,
+    pub(crate) slack: u32,
 }
 
-/// A key's hits. Most keys have one batch, which needs no allocation.
+/// A key's hits. Most keys have one small batch, which needs no allocation and fits in 16 bytes.
 #[derive(Debug)]
 pub(crate) enum Hits {
-    Recent(OpenBatch),
+    Recent { last: Tick, units: u16, span: u32 },
     Spread(Box<Spread>),
 }
 
@@ -73,10 +69,9 @@ pub(crate) struct Spread {
     closed: Log,
 }
 
-/// The newest batch. Packed, so that a key takes 48 bytes of the memory store.
+/// The newest batch.
 #[derive(Clone, Copy, Debug)]
-#[repr(Rust, packed(4))]
-pub(crate) struct OpenBatch {
+struct OpenBatch {
     last: Tick,
     units: u64,
     /// The time from its first hit to its last.
@@ -97,21 +92,15 @@ impl Window {
     }
 
     fn open_batch(&self, hits: &mut Hits, now: Tick, cost: u64) {
-        let open = OpenBatch { last: now, units: add_units(0, cost), span: 0 };
-        if hits.units() == 0 || self.has_expired(hits.latest(), now) {
-            *hits = Hits::Recent(open);
-            return;
+        let OpenBatch { last, units, .. } = hits.open();
+        if hits.units() == 0 || self.has_expired(last, now) {
+            *hits = Hits::NONE;
+        } else {
+            let closed = &mut hits.spread().closed;
+            closed.push(last, units);
+            closed.forget(|at| self.has_expired(at, now));
         }
-        let OpenBatch { last, units, .. } = std::mem::replace(hits.open_mut(), open);
-        match hits {
-            Hits::Recent(_) => {
-                *hits = Hits::Spread(Box::new(Spread { open, closed: Log::new(last, units) }));
-            }
-            Hits::Spread(spread) => {
-                spread.closed.push(last, units);
-                spread.closed.forget(|at| self.has_expired(at, now));
-            }
-        }
+        hits.set_open(OpenBatch { last: now, units: add_units(0, cost), span: 0 });
     }
 
     #[inline]
@@ -121,7 +110,10 @@ impl Window {
 }
 
 impl Arithmetic for Window {
-    type Usage = Hits;
+    type State = Hits;
+
+    const UNUSED: Hits = Hits::NONE;
+    const CLASS: Class = Class::Rate;
 
     #[inline]
     fn latest(&self, usage: &Hits) -> Tick {
@@ -146,10 +138,11 @@ impl Arithmetic for Window {
 
     #[inline]
     fn commit(&self, hits: &mut Hits, Moment { tick: now, .. }: Moment, cost: u64) {
-        let open = hits.open_mut();
+        let open = hits.open();
         let span = now.since(open.last) + Micros::from(open.span);
         if span < self.slack.into() && open.units > 0 && !self.has_expired(open.last, now) {
-            *open = OpenBatch { last: now, units: add_units(open.units, cost), span: span as u32 };
+            let units = add_units(open.units, cost);
+            hits.set_open(OpenBatch { last: now, units, span: span as u32 });
         } else {
             self.open_batch(hits, now, cost);
         }
@@ -166,9 +159,9 @@ impl Arithmetic for Window {
         if self.has_expired(stamp, now) {
             return;
         }
-        let open = hits.open_mut();
-        if stamp.plus(open.span.into()) >= { open.last } {
-            open.units = open.units.saturating_sub(units);
+        let open = hits.open();
+        if stamp.plus(open.span.into()) >= open.last {
+            hits.set_open(OpenBatch { units: open.units.saturating_sub(units), ..open });
         } else if let Hits::Spread(spread) = hits {
             spread.closed.take(stamp..stamp.plus(self.slack.into()), units);
         }
@@ -192,42 +185,76 @@ impl Arithmetic for Window {
 }
 
 impl Hits {
-    pub(super) const NONE: Self = Self::Recent(OpenBatch { last: Tick(0), units: 0, span: 0 });
+    pub(super) const NONE: Self = Self::Recent { last: Tick(0), units: 0, span: 0 };
 
-    #[inline]
-    pub(super) fn latest(&self) -> Tick {
-        match self {
-            Self::Recent(open) => open.last,
-            Self::Spread(spread) => spread.open.last,
+    /// Returns a state in which all of `units` were taken at `last`.
+    pub(crate) fn all_at(last: Tick, units: u64) -> Self {
+        let mut hits = Self::NONE;
+        hits.set_open(OpenBatch { last, units: add_units(0, units), span: 0 });
+        hits
+    }
+
+    pub(crate) fn can_coarsen(&self) -> bool {
+        self.closed().is_some_and(|log| log.heap_bytes() > 0)
+    }
+
+    /// Merges batches into later ones, so that they take less room and come back no sooner.
+    pub(crate) fn coarsen(&mut self) {
+        if let Self::Spread(spread) = self
+            && !spread.closed.coarsen()
+        {
+            *self = Self::all_at(self.latest(), self.units());
         }
     }
 
     #[inline]
-    pub(super) fn heap_bytes(&self) -> usize {
+    pub(crate) fn latest(&self) -> Tick {
+        self.open().last
+    }
+
+    #[inline]
+    pub(crate) fn heap_bytes(&self) -> usize {
         self.closed().map_or(0, |log| size_of::<Spread>() + log.heap_bytes())
     }
 
-    /// All that is recorded, expired or not.
+    /// Returns all that is recorded, expired or not.
     #[inline]
-    fn units(&self) -> u64 {
-        match self {
-            Self::Recent(open) => open.units,
-            Self::Spread(spread) => spread.closed.units().saturating_add(spread.open.units),
+    pub(crate) fn units(&self) -> u64 {
+        self.open().units.saturating_add(self.closed().map_or(0, Log::units))
+    }
+
+    #[inline]
+    fn open(&self) -> OpenBatch {
+        match *self {
+            Self::Recent { last, units, span } => OpenBatch { last, units: units.into(), span },
+            Self::Spread(ref spread) => spread.open,
         }
     }
 
     #[inline]
-    fn open_mut(&mut self) -> &mut OpenBatch {
+    fn set_open(&mut self, open: OpenBatch) {
+        match (&mut *self, u16::try_from(open.units)) {
+            (Self::Spread(spread), _) => spread.open = open,
+            (_, Ok(units)) => *self = Self::Recent { last: open.last, units, span: open.span },
+            (_, Err(_)) => self.spread().open = open,
+        }
+    }
+
+    #[cold]
+    fn spread(&mut self) -> &mut Spread {
+        if let Self::Recent { last, .. } = *self {
+            *self = Self::Spread(Box::new(Spread { open: self.open(), closed: Log::new(last) }));
+        }
         match self {
-            Self::Recent(open) => open,
-            Self::Spread(spread) => &mut spread.open,
+            Self::Spread(spread) => spread,
+            Self::Recent { .. } => unreachable!("it has just been replaced"),
         }
     }
 
     #[inline]
     fn closed(&self) -> Option<&Log> {
         match self {
-            Self::Recent(_) => None,
+            Self::Recent { .. } => None,
             Self::Spread(spread) => Some(&spread.closed),
         }
     }

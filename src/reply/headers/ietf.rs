@@ -3,15 +3,15 @@
 //! Draft 12 renamed `r` and `t` to `a` and `w`. Readers ignore parameters that they do not know,
 //! so both pairs are sent.
 
-use std::{borrow::Cow, fmt::Write, sync::Arc, time::Duration};
+use std::{borrow::Cow, fmt::Write, time::Duration};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::Snapshot;
+use super::Report;
 use crate::{
-    decision::{Shortfall, Standings},
-    limit::{Class, MAX_COUNT, Rule, Standing, room},
-    time::{micros, whole_seconds},
+    limit::{Class, MAX_COUNT, Usage, room},
+    store::types::LimitPart,
+    util::time::{micros, whole_seconds},
 };
 
 pub(super) const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
@@ -20,36 +20,19 @@ pub(super) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy"
 /// Enough for a list member with a default name and ordinary numbers.
 const MEMBER_LEN: usize = 56;
 
-/// A [`Snapshot`] that can be kept. The text depends on what inner Layers turn out to write.
-pub(super) struct Fields {
-    rules: Arc<[Arc<Rule>]>,
-    standings: Standings,
-    shortfall: Option<Shortfall>,
-}
-
-impl Fields {
-    pub(super) fn new(Snapshot { rules, standings, shortfall, .. }: Snapshot<'_>) -> Box<Self> {
-        Box::new(Self { rules: Arc::clone(rules), standings: standings.into(), shortfall })
-    }
-
-    pub(super) fn write(&self, headers: &mut HeaderMap) {
-        let Self { rules, standings, shortfall } = self;
-        write(headers, Snapshot { rules, standings, unix: 0, shortfall: *shortfall });
-    }
-}
-
-fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
-    let mut listed = write_policies(headers, snapshot.rules, snapshot.standings);
+pub(super) fn write(headers: &mut HeaderMap, report: &Report) {
+    let Report { rules, decision, .. } = report;
+    let mut listed = write_policies(headers, report, &decision.usage);
     if listed.is_empty() {
         return;
     }
-    let tightest = snapshot.tightest();
+    let tightest = decision.tightest(rules);
     listed.sort_by_key(|&(limit, _)| Some(limit) != tightest);
     let mut list = String::with_capacity(listed.len() * MEMBER_LEN);
     for (limit, name) in listed {
-        let available = snapshot.standings[limit].remaining();
+        let available = decision.usage[limit].remaining();
         start_member(&mut list, &name);
-        _ = match snapshot.resets_in(limit).map(whole_seconds) {
+        _ = match decision.resets_in(limit).map(whole_seconds) {
             Some(reset) => write!(list, ";a={available};w={reset};r={available};t={reset}"),
             None => write!(list, ";a={available};r={available}"),
         };
@@ -64,27 +47,27 @@ fn write(headers: &mut HeaderMap, snapshot: Snapshot<'_>) {
 }
 
 /// Adds `rules` to the policies that inner Layers have listed. Returns the position of each that it
-/// added, and the name that it went by. Credits have no quota, and so no policy, without a standing.
+/// added, and the name that it went by. Credits have no quota, and so no policy, without their usage.
 pub(super) fn write_policies<'a>(
     headers: &mut HeaderMap,
-    rules: &'a [Arc<Rule>],
-    standings: &[Standing],
+    Report { rules, charge, .. }: &'a Report,
+    usage: &[Usage],
 ) -> Vec<(usize, Cow<'a, str>)> {
     let inner = text(headers, &POLICY);
     let mut list = String::with_capacity(rules.len() * MEMBER_LEN);
     let mut listed = Vec::with_capacity(rules.len());
-    for (limit, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.is_shadow) {
-        let Some(count) =
-            rule.terms.count.or(standings.get(limit).map(|standing| standing.capacity))
-        else {
+    for (limit, LimitPart { rule, algorithm, .. }) in
+        charge.parts(rules).enumerate().filter(|(_, part)| !part.rule.is_shadow)
+    {
+        let Some(count) = algorithm.count().or(usage.get(limit).map(|usage| usage.capacity)) else {
             continue;
         };
         let name = unused_name(&rule.name, [&inner, &list]);
         start_member(&mut list, &name);
-        _ = match rule.terms.period {
+        _ = match rule.shape.period {
             Some(period) => {
                 let (quota, seconds) =
-                    quota_and_window(count, period, rule.capacity().unwrap_or(0));
+                    quota_and_window(count, period, algorithm.capacity().unwrap_or(0));
                 write!(list, ";q={quota};w={seconds}")
             }
             None if rule.class == Class::Concurrency => {

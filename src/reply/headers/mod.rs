@@ -3,19 +3,16 @@
 mod ietf;
 mod trio;
 
-use std::sync::Arc;
-
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{CONTENT_TYPE, RETRY_AFTER},
 };
 
-use self::trio::Trio;
+pub(crate) use self::trio::Trio;
+use super::Report;
 use crate::{
-    decision::{Obstacle, Shortfall},
-    limit::{Class, Rule, Standing},
-    request_id::X_REQUEST_ID,
-    time::Micros,
+    layer::request_id::X_REQUEST_ID,
+    store::types::{Decision, Rule},
 };
 
 static REFUSAL_NAMES: [HeaderName; 2] = [RETRY_AFTER, CONTENT_TYPE];
@@ -85,102 +82,56 @@ impl Headers {
         self.style != Style::None && !self.refusals_only
     }
 
-    #[inline(always)]
-    pub(crate) fn prepare(self, snapshot: Snapshot<'_>) -> Option<Prepared> {
-        Some(Prepared(match self.style {
-            Style::Joined => Report::Trio(Trio::new(&trio::JOINED, snapshot)?),
-            Style::Hyphenated => Report::Trio(Trio::new(&trio::HYPHENATED, snapshot)?),
-            Style::Ietf => Report::Ietf(ietf::Fields::new(snapshot)),
-            Style::None => return None,
-        }))
-    }
-
-    /// On an inner refusal the limit that refused is the one to report, but policies all still hold.
-    pub(crate) fn write_around_refusal(self, headers: &mut HeaderMap, rules: &[Arc<Rule>]) {
-        if self.style == Style::Ietf {
-            ietf::write_policies(headers, rules, &[]);
-        }
-    }
-}
-
-/// A Layer's headers, waiting for the response that they go on.
-pub(crate) struct Prepared(Report);
-
-enum Report {
-    Trio(Trio),
-    Ietf(Box<ietf::Fields>),
-}
-
-impl Prepared {
-    /// Adds this Layer's standing to whatever inner Layers have reported.
     #[inline]
-    pub(crate) fn write(&self, headers: &mut HeaderMap) {
-        match &self.0 {
-            Report::Trio(trio) => trio.write(headers),
-            Report::Ietf(fields) => fields.write(headers),
-        }
-    }
-}
-
-/// The headers of a refusal.
-#[inline]
-pub(super) fn refusal_headers(
-    prepared: Option<Prepared>,
-    retry_after: Option<HeaderValue>,
-    content_type: Option<HeaderValue>,
-) -> HeaderMap {
-    let mut others = [retry_after, content_type];
-    if let Some(Prepared(Report::Trio(trio))) = &prepared
-        && let Some(headers) = trio.fill_form(&mut others)
-    {
-        return headers;
-    }
-    // With room for a gRPC status.
-    let mut headers = HeaderMap::with_capacity(9);
-    prepared.inspect(|prepared| prepared.write(&mut headers));
-    headers.extend(
-        REFUSAL_NAMES.iter().cloned().zip(others).filter_map(|(name, value)| Some((name, value?))),
-    );
-    headers
-}
-
-/// How a key stood under a Layer's limits at one moment.
-#[derive(Clone, Copy)]
-pub(crate) struct Snapshot<'a> {
-    pub(crate) rules: &'a Arc<[Arc<Rule>]>,
-    pub(crate) standings: &'a [Standing],
-    pub(crate) unix: Micros,
-    pub(crate) shortfall: Option<Shortfall>,
-}
-
-impl Snapshot<'_> {
-    /// The position of the limit that matters most to the caller.
-    ///
-    /// Free slots say nothing of how many requests can follow one another, so concurrency is
-    /// reported only when it refuses.
-    #[inline(always)]
-    pub(crate) fn tightest(&self) -> Option<usize> {
-        let is_reported = |rule: &Rule| !rule.is_shadow && rule.class != Class::Concurrency;
-        match self.shortfall {
-            Some(shortfall) => Some(shortfall.limit),
-            None if self.rules.len() == 1 => is_reported(&self.rules[0]).then_some(0),
-            None => (0..self.rules.len())
-                .filter(|&limit| is_reported(&self.rules[limit]))
-                .min_by_key(|&limit| self.standings[limit].room()),
-        }
+    pub(super) fn is_ietf(self) -> bool {
+        self.style == Style::Ietf
     }
 
-    /// `None` where waiting cannot help.
     #[inline]
-    fn resets_in(&self, limit: usize) -> Option<Micros> {
-        match self
-            .shortfall
-            .filter(|shortfall| shortfall.limit == limit)
-            .map(|shortfall| shortfall.obstacle)
-        {
-            Some(Obstacle::Wait(wait)) => Some(wait),
-            Some(Obstacle::Lasting | Obstacle::Unavailable) => None,
-            None => self.standings[limit].rises_in(),
+    pub(crate) fn trio_on_admission(self, rules: &[Rule], decision: &Decision) -> Option<Trio> {
+        if self.refusals_only { None } else { self.trio(rules, decision) }
+    }
+
+    #[inline]
+    fn trio(self, rules: &[Rule], decision: &Decision) -> Option<Trio> {
+        match self.style {
+            Style::Joined => Trio::new(&trio::JOINED, rules, decision),
+            Style::Hyphenated => Trio::new(&trio::HYPHENATED, rules, decision),
+            Style::Ietf | Style::None => None,
         }
+    }
+
+    /// Adds this Layer's usage to whatever inner Layers have reported.
+    pub(super) fn write(self, report: &Report, headers: &mut HeaderMap) {
+        if let Some(trio) = self.trio(&report.rules, &report.decision) {
+            trio.write(headers);
+        } else if self.is_ietf() && !report.decision.usage.is_empty() {
+            ietf::write(headers, report);
+        }
+    }
+
+    pub(super) fn write_policies(self, report: &Report, headers: &mut HeaderMap) {
+        if self.is_ietf() {
+            ietf::write_policies(headers, report, &[]);
+        }
+    }
+
+    /// Makes a refusal's headers. `others` are its `Retry-After` and `Content-Type`.
+    #[inline]
+    pub(super) fn of_refusal(
+        self,
+        report: Option<&Report>,
+        mut others: [Option<HeaderValue>; 2],
+    ) -> HeaderMap {
+        let trio = report.and_then(|report| self.trio(&report.rules, &report.decision));
+        if let Some(headers) = trio.and_then(|trio| trio.fill_form(&mut others)) {
+            return headers;
+        }
+        // This has room for a gRPC status.
+        let mut headers = HeaderMap::with_capacity(9);
+        report.inspect(|report| self.write(report, &mut headers));
+        let others = REFUSAL_NAMES.iter().cloned().zip(others);
+        headers.extend(others.filter_map(|(name, value)| Some((name, value?))));
+        headers
     }
 }

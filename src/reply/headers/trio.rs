@@ -4,15 +4,17 @@ use std::sync::OnceLock;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{REFUSAL_NAMES, Snapshot};
+use super::{super::decimal::decimal, REFUSAL_NAMES};
 use crate::{
-    header_scan::{self, Lines},
     limit::room,
-    reply::decimal::decimal,
-    time::whole_seconds,
+    store::types::{Decision, Rule},
+    util::{
+        header_scan::{self, Lines},
+        time::whole_seconds,
+    },
 };
 
-pub(super) struct Names {
+pub(crate) struct Names {
     /// Of the limit, remaining and reset headers, in that order.
     pub(super) trio: [HeaderName; 3],
     form: OnceLock<Form>,
@@ -42,7 +44,8 @@ impl Names {
     }
 }
 
-pub(super) struct Trio {
+/// The limit, remaining and reset of one limit, ready to be written.
+pub(crate) struct Trio {
     names: &'static Names,
     limit: u64,
     remaining: u64,
@@ -51,15 +54,16 @@ pub(super) struct Trio {
 
 impl Trio {
     /// `None` if there is no limit to report.
-    #[inline(always)]
-    pub(super) fn new(names: &'static Names, snapshot: Snapshot<'_>) -> Option<Self> {
-        let tightest = snapshot.tightest()?;
-        let standing = snapshot.standings[tightest];
-        let reset = snapshot.resets_in(tightest).map(|wait| whole_seconds(snapshot.unix + wait));
-        Some(Self { names, limit: standing.capacity, remaining: standing.remaining(), reset })
+    #[inline]
+    pub(super) fn new(names: &'static Names, rules: &[Rule], decision: &Decision) -> Option<Self> {
+        let tightest = decision.tightest(rules)?;
+        let usage = decision.usage[tightest];
+        let reset =
+            decision.resets_in(tightest).map(|wait| whole_seconds(decision.stamp.unix + wait));
+        Some(Self { names, limit: usage.capacity, remaining: usage.remaining(), reset })
     }
 
-    pub(super) fn write(&self, headers: &mut HeaderMap) {
+    pub(crate) fn write(&self, headers: &mut HeaderMap) {
         let [limit, remaining, reset] = &self.names.trio;
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
         if let Some(inner) = number(headers, remaining) {

@@ -14,8 +14,11 @@ use redb::{
     backends::{FileBackend, InMemoryBackend},
 };
 
-use super::encoding::{FORMAT, decode, encode};
-use crate::{KeyDigest, StoreError, store::memory::Record};
+use super::{
+    super::memory::Record,
+    encoding::{FORMAT, decode, encode},
+};
+use crate::{error::StoreError, util::digest::KeyDigest};
 
 const SETTINGS: TableDefinition<'_, &str, u64> = TableDefinition::new("tower-quota");
 const RECORDS: TableDefinition<'_, u128, &[u8]> = TableDefinition::new("records");
@@ -43,7 +46,7 @@ pub(super) struct Contents {
 impl UsageFile {
     pub(super) fn open(path: &Path) -> Result<(Self, Contents), StoreError> {
         Self::try_open(path).map_err(|cause| {
-            StoreError(format!("cannot open usage file {}: {cause}", path.display()))
+            StoreError::new(format!("cannot open usage file {}: {cause}", path.display()))
         })
     }
 
@@ -66,7 +69,7 @@ impl UsageFile {
     /// Writes all of `changes` or none, and returns once they are on the disk.
     pub(super) fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
         self.try_write(changes).map_err(|cause| {
-            StoreError(format!("cannot write usage file {}: {cause}", self.path.display()))
+            StoreError::new(format!("cannot write usage file {}: {cause}", self.path.display()))
         })
     }
 

@@ -2,20 +2,20 @@
 //!
 //! Files written in this form must open in every later version.
 
+use super::super::memory::Record;
 use crate::{
-    KeyDigest,
-    digest::Mark,
     limit::{Balance, MAX_COUNT, MAX_USED, PeriodUsage},
-    store::memory::Record,
+    store::types::RecordKind,
+    util::digest::KeyDigest,
 };
 
 /// Rises when an older version would misread a file.
 pub(super) const FORMAT: u64 = 1;
 
-const CAP: u8 = Mark::Cap as u8;
-const CREDITS: u8 = Mark::Credits as u8;
-const TOP_UP: u8 = Mark::TopUp as u8;
-const LOCK: u8 = Mark::Lock as u8;
+const CAP: u8 = RecordKind::Cap as u8;
+const CREDITS: u8 = RecordKind::Credits as u8;
+const TOP_UP: u8 = RecordKind::TopUp as u8;
+const LOCK: u8 = RecordKind::Lock as u8;
 
 pub(super) fn encode(record: Record, bytes: &mut Vec<u8>) {
     let mut write = |tag, numbers: &[u64], text: &str| {
@@ -31,9 +31,15 @@ pub(super) fn encode(record: Record, bytes: &mut Vec<u8>) {
         }
         Record::Credits(Balance { granted, spent }) => write(CREDITS, &[granted, spent], ""),
         Record::TopUp => write(TOP_UP, &[], ""),
-        Record::Lock { scope, address, locked_until, counted_from, expires_at, offences } => {
-            let numbers =
-                [scope.high, scope.low, locked_until, counted_from, expires_at, offences.into()];
+        Record::Lock { lockout, address, locked_until, counted_from, expires_at, offences } => {
+            let numbers = [
+                lockout.high,
+                lockout.low,
+                locked_until,
+                counted_from,
+                expires_at,
+                offences.into(),
+            ];
             write(LOCK, &numbers, &address.to_string());
         }
     }
@@ -47,25 +53,25 @@ pub(super) fn decode(id: KeyDigest, bytes: &[u8]) -> Option<Record> {
         CAP => {
             let (since, used) = (up_to(u64::MAX)?, up_to(MAX_USED)?);
             let end_minute = up_to(u32::MAX.into())? as u32;
-            (Mark::Cap, Record::Cap(PeriodUsage { since, used, end_minute }))
+            (RecordKind::Cap, Record::Cap(PeriodUsage { since, used, end_minute }))
         }
         CREDITS => {
             let (granted, spent) = (up_to(MAX_COUNT)?, up_to(MAX_USED)?);
-            (Mark::Credits, Record::Credits(Balance { granted, spent }))
+            (RecordKind::Credits, Record::Credits(Balance { granted, spent }))
         }
-        TOP_UP => (Mark::TopUp, Record::TopUp),
+        TOP_UP => (RecordKind::TopUp, Record::TopUp),
         LOCK => {
             let lock = Record::Lock {
-                scope: KeyDigest { high: up_to(u64::MAX)?, low: up_to(u64::MAX)? },
+                lockout: KeyDigest { high: up_to(u64::MAX)?, low: up_to(u64::MAX)? },
                 locked_until: up_to(u64::MAX)?,
                 counted_from: up_to(u64::MAX)?,
                 expires_at: up_to(u64::MAX)?,
                 offences: up_to(u32::MAX.into())? as u32,
                 address: str::from_utf8(rest).ok()?.parse().ok()?,
             };
-            (Mark::Lock, lock)
+            (RecordKind::Lock, lock)
         }
         _ => return None,
     };
-    (id.marked(mark) == id).then_some(record)
+    (id.marked(mark as u8) == id).then_some(record)
 }

@@ -13,7 +13,11 @@ use self::{
     writer::Writer,
 };
 use super::memory::Memory;
-use crate::{BuildError, MemoryStore, StoreError, clock::Clock, digest::Digester};
+use crate::{
+    error::{BuildError, StoreError},
+    store::MemoryStore,
+    util::{clock::Clock, digest::Digester},
+};
 
 /// A store that keeps caps, credits and locks in a file, across restarts and crashes.
 ///

@@ -12,8 +12,14 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::database::{Changes, UsageFile};
-use crate::{StoreError, clock::Clock, metrics::Health, store::memory::Memory};
+use super::{
+    super::memory::Memory,
+    database::{Changes, UsageFile},
+};
+use crate::{
+    error::StoreError,
+    util::{clock::Clock, metrics::Health},
+};
 
 /// Leaves most of the promised second for the write itself.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -60,7 +66,7 @@ impl Writer {
         }
         written
             .await
-            .unwrap_or_else(|_| Err(StoreError("the usage file's writer has stopped".into())))
+            .unwrap_or_else(|_| Err(StoreError::new("the usage file's writer has stopped")))
     }
 }
 

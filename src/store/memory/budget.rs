@@ -1,13 +1,19 @@
 //! The memory store's bounds, and how much of them is in use.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::{
+    ops::AddAssign,
+    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
 
-use super::{entry::Content, table::BYTES_PER_KEY};
+use super::table::Entry;
 use crate::{
-    BuildError,
-    log_budget::LogBudget,
-    metrics::Occupancy,
-    time::{MINUTE, Tick},
+    error::BuildError,
+    limit::Debt,
+    util::{
+        log::LogBudget,
+        metrics::Occupancy,
+        time::{MINUTE, Tick},
+    },
 };
 
 /// Room for a few full windows, however large their limits.
@@ -15,9 +21,9 @@ const MIN_BYTES: usize = 256 << 10;
 
 /// Settings for the default store, which keeps state in this process.
 ///
-/// It drops expired keys by itself. When it is full it forgets the least-used keys outside the
-/// newest tenth, and only when there are none, exhausted keys and locks, soonest-ending first.
-/// So a flood of new keys frees nobody, and newcomers are still limited.
+/// It drops expired keys by itself, and a full store gives nobody an allowance back. Short of bytes,
+/// it makes windows coarser, so that hits come back later. Short of keys, it forgets the least used,
+/// and keeps what they had used in a summary that errs towards refusing. Locks go last.
 ///
 /// Caps, credits and held slots are never forgotten. They may fill nine tenths of the store, and
 /// past that a new one gets a 503.
@@ -43,6 +49,10 @@ impl MemoryStore {
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes, ..self }
     }
+
+    pub(super) fn most_keys(self) -> usize {
+        self.max_keys.min(self.max_bytes / Entry::<Debt>::BYTES)
+    }
 }
 
 impl Default for MemoryStore {
@@ -63,46 +73,66 @@ pub struct StoreStats {
     pub evictions: u64,
 }
 
-/// Shared by all shards, and written only when a key comes, goes or changes in size.
+/// How much of a store is in use. It is written only when a key comes, goes or changes in size.
 #[repr(align(64))]
 pub(super) struct Budget {
+    /// Whether there may be room to make or something to log. Every request reads this.
+    needs_attention: AtomicBool,
     bounds: MemoryStore,
-    keys: AtomicUsize,
-    /// Those of the keys that cannot be evicted.
-    pinned: AtomicUsize,
-    bytes: AtomicUsize,
-    evictions: AtomicU64,
+    /// How many cells a shard's summary has for each limit.
+    pub(super) summary_cells: usize,
+    used: Used,
+    has_evicted: AtomicBool,
+    has_coarsened: AtomicBool,
+    has_lacked_room: AtomicBool,
     warnings: LogBudget,
     errors: LogBudget,
     metrics: Occupancy,
 }
 
-/// What some entries take of the budget.
+#[derive(Default)]
+#[repr(align(64))]
+struct Used {
+    keys: AtomicUsize,
+    bytes: AtomicUsize,
+    pinned_keys: AtomicUsize,
+    pinned_bytes: AtomicUsize,
+    evictions: AtomicU64,
+}
+
+/// What some entries take of the budget. They are all pinned, or none is.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Size {
     keys: usize,
-    pinned: usize,
     bytes: usize,
+    is_pinned: bool,
 }
 
 impl Size {
-    pub(super) fn and(self, content: &Content) -> Self {
-        Self {
-            keys: self.keys + 1,
-            pinned: self.pinned + usize::from(content.is_pinned()),
-            bytes: self.bytes + BYTES_PER_KEY + content.heap_bytes(),
-        }
+    pub(super) fn of_key(bytes: usize, is_pinned: bool) -> Self {
+        Self { keys: 1, bytes, is_pinned }
+    }
+}
+
+impl AddAssign for Size {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self { keys: self.keys + other.keys, bytes: self.bytes + other.bytes, ..other };
     }
 }
 
 impl Budget {
-    pub(super) fn new(bounds: MemoryStore, kind: &str) -> Self {
+    pub(super) fn new(bounds: MemoryStore, shards: usize, kind: &str) -> Self {
+        // With a cell for eight keys, a flood of five times the store's size puts about 40 hits in each.
+        // A store of few keys gets more, if it has the bytes.
+        let cells = (bounds.most_keys() / 8).max((bounds.max_bytes / 512).min(16_384));
         Self {
+            summary_cells: (cells / shards).min(16_384),
+            needs_attention: AtomicBool::new(false),
             bounds,
-            keys: AtomicUsize::new(0),
-            pinned: AtomicUsize::new(0),
-            bytes: AtomicUsize::new(0),
-            evictions: AtomicU64::new(0),
+            used: Used::default(),
+            has_evicted: AtomicBool::new(false),
+            has_coarsened: AtomicBool::new(false),
+            has_lacked_room: AtomicBool::new(false),
             warnings: LogBudget::new(1, MINUTE),
             errors: LogBudget::new(1, MINUTE),
             metrics: Occupancy::new(kind),
@@ -119,73 +149,110 @@ impl Budget {
         Ok(())
     }
 
-    pub(super) fn most_keys(&self) -> usize {
-        self.bounds.max_keys.min(self.bounds.max_bytes / BYTES_PER_KEY)
+    #[inline]
+    pub(super) fn needs_attention(&self) -> bool {
+        self.needs_attention.load(Relaxed)
     }
 
     pub(super) fn is_exceeded(&self) -> bool {
-        let StoreStats { keys, bytes, .. } = self.stats();
-        keys > self.bounds.max_keys || bytes > self.bounds.max_bytes
+        self.has_too_many_keys() || self.used.bytes.load(Relaxed) > self.bounds.max_bytes
+    }
+
+    pub(super) fn has_too_many_keys(&self) -> bool {
+        self.used.keys.load(Relaxed) > self.bounds.max_keys
     }
 
     /// The last tenth is for keys that can be evicted, so that rate limits go on working.
     pub(super) fn can_pin(&self) -> bool {
-        self.pinned.load(Relaxed) < self.most_keys() - self.most_keys() / 10
+        let has_room = |pinned: &AtomicUsize, most: usize| pinned.load(Relaxed) < most - most / 10;
+        has_room(&self.used.pinned_keys, self.bounds.max_keys)
+            && has_room(&self.used.pinned_bytes, self.bounds.max_bytes)
     }
 
     pub(super) fn add(&self, size: Size) {
         self.metrics.keys.increment(size.keys as f64);
-        self.keys.fetch_add(size.keys, Relaxed);
-        self.pinned.fetch_add(size.pinned, Relaxed);
-        self.bytes.fetch_add(size.bytes, Relaxed);
+        self.shift(size);
     }
 
     pub(super) fn remove(&self, size: Size) {
         self.metrics.keys.decrement(size.keys as f64);
-        self.keys.fetch_sub(size.keys, Relaxed);
-        self.pinned.fetch_sub(size.pinned, Relaxed);
-        self.bytes.fetch_sub(size.bytes, Relaxed);
+        self.shift(Size {
+            keys: size.keys.wrapping_neg(),
+            bytes: size.bytes.wrapping_neg(),
+            ..size
+        });
     }
 
-    /// Notes a change in a key's size, and says whether it grew.
+    /// Notes a change in the size of something that is no key, or of a key that is not pinned.
     #[inline]
-    pub(super) fn resize(&self, before: usize, after: usize) -> bool {
+    pub(super) fn resize(&self, before: usize, after: usize) {
         if after != before {
-            self.bytes.fetch_add(after.wrapping_sub(before), Relaxed);
+            self.shift(Size { keys: 0, bytes: after.wrapping_sub(before), is_pinned: false });
         }
-        after > before
     }
 
-    pub(super) fn report_evictions(&self, count: usize, now: Tick) {
+    /// The sums wrap, so that this can subtract too.
+    fn shift(&self, Size { keys, bytes, is_pinned }: Size) {
+        self.used.keys.fetch_add(keys, Relaxed);
+        self.used.bytes.fetch_add(bytes, Relaxed);
+        if is_pinned {
+            self.used.pinned_keys.fetch_add(keys, Relaxed);
+            self.used.pinned_bytes.fetch_add(bytes, Relaxed);
+        }
+        if self.is_exceeded() {
+            self.needs_attention.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn note_evictions(&self, count: usize) {
         self.metrics.evictions.increment(count as u64);
-        self.evictions.fetch_add(count as u64, Relaxed);
-        if self.warnings.take(now) {
-            let StoreStats { keys, bytes, evictions } = self.stats();
+        self.used.evictions.fetch_add(count as u64, Relaxed);
+        self.has_evicted.fetch_or(count > 0, Relaxed);
+    }
+
+    pub(super) fn note_coarsening(&self) {
+        self.has_coarsened.store(true, Relaxed);
+    }
+
+    pub(super) fn note_no_room(&self) {
+        self.has_lacked_room.store(true, Relaxed);
+        self.needs_attention.store(true, Relaxed);
+    }
+
+    /// Logs what has been noted. A log can block, so no shard may be locked.
+    pub(super) fn report(&self, now: Tick) {
+        if !self.needs_attention() {
+            return;
+        }
+        self.needs_attention.store(false, Relaxed);
+        let StoreStats { keys, bytes, evictions } = self.stats();
+        let (has_evicted, has_coarsened) =
+            (self.has_evicted.swap(false, Relaxed), self.has_coarsened.swap(false, Relaxed));
+        if (has_evicted || has_coarsened) && self.warnings.take(now) {
+            let remedy = if has_evicted { "forgetting keys" } else { "giving hits back late" };
             tracing::warn!(
                 target: "tower_quota",
                 keys,
                 bytes,
                 evictions,
-                "the memory store is full and is forgetting keys; raise `max_keys` or `max_bytes`",
+                "the memory store is full and is {remedy}; raise `max_keys` or `max_bytes`",
             );
         }
-    }
-
-    pub(super) fn report_no_room(&self, now: Tick) {
-        if self.errors.take(now) {
+        if self.has_lacked_room.swap(false, Relaxed) && self.errors.take(now) {
             tracing::error!(
                 target: "tower_quota",
-                keys = self.stats().keys,
+                keys,
                 "the store has no room for more caps, credits or slots; raise `max_keys` or `max_bytes`",
             );
         }
     }
 
     pub(super) fn stats(&self) -> StoreStats {
+        let Used { keys, bytes, evictions, .. } = &self.used;
         StoreStats {
-            keys: self.keys.load(Relaxed),
-            bytes: self.bytes.load(Relaxed),
-            evictions: self.evictions.load(Relaxed),
+            keys: keys.load(Relaxed),
+            bytes: bytes.load(Relaxed),
+            evictions: evictions.load(Relaxed),
         }
     }
 }

@@ -1,15 +1,17 @@
 //! Handing durable entries to a file, and taking them back.
 
-use std::sync::Arc;
-
 use super::{
-    Memory, Shard,
-    entry::{Content, Offender},
+    Memory,
+    shard::{Offender, Receipt},
+    table::{Entry, Expiry, Stored, Table},
 };
 use crate::{
-    ClientAddr, Credits, KeyDigest, Limit, UsageCap,
-    limit::{Balance, Failures, LockHistory, PeriodUsage, State},
-    time::{Micros, Now, Tick},
+    key::ClientAddr,
+    limit::{Arithmetic, Balance, Failures, LockHistory, Moment, PeriodUsage, Prepaid},
+    util::{
+        digest::KeyDigest,
+        time::{Micros, Now, Tick},
+    },
 };
 
 /// A durable entry in a form that outlasts the process: its times are dates.
@@ -19,7 +21,7 @@ pub(in crate::store) enum Record {
     Credits(Balance),
     TopUp,
     Lock {
-        scope: KeyDigest,
+        lockout: KeyDigest,
         address: ClientAddr,
         locked_until: Micros,
         counted_from: Micros,
@@ -31,52 +33,46 @@ pub(in crate::store) enum Record {
 impl Memory {
     /// Takes in what a file holds, whatever the bounds, and starts noting changes.
     pub(in crate::store) fn restore(&self, records: Vec<(KeyDigest, Record)>, now: Now) {
-        // These states expire by themselves, so any rule of their kind will do until one is applied.
-        let stand_in = |limit: Limit| {
-            let rule = limit.to_rule(None, |_| KeyDigest { high: 0, low: 0 });
-            Arc::new(rule.expect("default settings are valid"))
-        };
-        let (cap, credits) = (stand_in(UsageCap::daily(0).into()), stand_in(Credits::new().into()));
         let tick = |unix: Micros| match unix {
             0 => Tick(0),
             _ => Tick(now.tick.plus(unix).0.saturating_sub(now.unix)),
         };
+        let (budget, moment) = (&self.budget, Moment::new(now, None));
         for (id, record) in records {
-            let content = match record {
-                Record::Cap(usage) => {
-                    Content::Usage { rule: Arc::clone(&cap), state: State::Cap(usage) }
+            let (mut tables, expiry) = (self.lock(id), Expiry::NEVER);
+            match record {
+                Record::Cap(state) => tables.caps.insert(Entry { id, expiry, state }, budget),
+                Record::Credits(state) => {
+                    let expiry = Expiry::at(Arithmetic::expires_at(&Prepaid, &state, moment));
+                    tables.balances.insert(Entry { id, expiry, state }, budget);
                 }
-                Record::Credits(balance) => {
-                    Content::Usage { rule: Arc::clone(&credits), state: State::Credits(balance) }
+                Record::TopUp => {
+                    tables.top_ups.insert(Entry { id, expiry, state: Receipt }, budget)
                 }
-                Record::TopUp => Content::TopUp,
                 Record::Lock {
-                    scope,
+                    lockout,
                     address,
                     locked_until,
                     counted_from,
                     expires_at,
                     offences,
                 } => {
-                    let locks = LockHistory {
-                        locked_until: tick(locked_until),
-                        counted_from: tick(counted_from),
-                        offences,
-                    };
-                    let (record, expires_at) = (Failures::after(locks), tick(expires_at));
-                    Content::Offender(Box::new(Offender {
-                        scope,
-                        address,
-                        record,
-                        expires_at,
-                        weight: offences.into(),
-                    }))
+                    let (locked_until, counted_from) = (tick(locked_until), tick(counted_from));
+                    let record =
+                        Failures::after(LockHistory { locked_until, counted_from, offences });
+                    let state =
+                        Box::new(Offender { lockout, address, record, weight: offences.into() });
+                    let expiry = Expiry::at(tick(expires_at));
+                    tables.offenders.insert(Entry { id, expiry, state }, budget);
                 }
-            };
-            self.lock(id).insert(id, content, &self.budget);
+            }
         }
-        for Shard(table) in &self.shards {
-            table.lock().unwritten = Some(Default::default());
+        for shard in &self.shards {
+            let mut tables = shard.lock();
+            tables.caps.unwritten = Some(Box::default());
+            tables.balances.unwritten = Some(Box::default());
+            tables.top_ups.unwritten = Some(Box::default());
+            tables.offenders.unwritten = Some(Box::default());
         }
     }
 
@@ -87,37 +83,40 @@ impl Memory {
         now: Now,
         mut write: impl FnMut(KeyDigest, Option<Record>),
     ) {
-        for Shard(table) in &self.shards {
-            let mut table = table.lock();
-            let ids = table.unwritten.as_mut().map(std::mem::take).unwrap_or_default();
-            let record = |id| table.find(id).and_then(|row| record_of(table.content(row), now));
-            let changes: Vec<_> = ids.into_iter().map(|id| (id, record(id))).collect();
-            drop(table);
+        for shard in &self.shards {
+            let (mut tables, mut changes) = (shard.lock(), Vec::new());
+            take(&mut tables.caps, &mut changes, |cap| Record::Cap(cap.state));
+            take(&mut tables.balances, &mut changes, |balance| Record::Credits(balance.state));
+            take(&mut tables.top_ups, &mut changes, |_| Record::TopUp);
+            take(&mut tables.offenders, &mut changes, |offender| lock_record(offender, now));
+            drop(tables);
             changes.into_iter().for_each(|(id, record)| write(id, record));
         }
     }
 }
 
-fn record_of(content: &Content, now: Now) -> Option<Record> {
+fn take<S: Stored<Id = KeyDigest>>(
+    table: &mut Table<S>,
+    changes: &mut Vec<(KeyDigest, Option<Record>)>,
+    record: impl Fn(&Entry<S>) -> Record,
+) {
+    for id in table.unwritten.as_deref_mut().map(std::mem::take).unwrap_or_default() {
+        changes.push((id, table.get(id).filter(|entry| entry.state.is_durable()).map(&record)));
+    }
+}
+
+fn lock_record(Entry { expiry, state, .. }: &Entry<Box<Offender>>, now: Now) -> Record {
     let unix = |tick: Tick| match tick {
         Tick(0) => 0,
         _ => tick.plus(now.unix).since(now.tick),
     };
-    match *content {
-        Content::Usage { state: State::Cap(usage), .. } => Some(Record::Cap(usage)),
-        Content::Usage { state: State::Credits(balance), .. } => Some(Record::Credits(balance)),
-        Content::TopUp => Some(Record::TopUp),
-        Content::Offender(ref offender) if content.is_durable() => {
-            let LockHistory { locked_until, counted_from, offences } = offender.record.locks;
-            Some(Record::Lock {
-                scope: offender.scope,
-                address: offender.address,
-                locked_until: unix(locked_until),
-                counted_from: unix(counted_from),
-                expires_at: unix(offender.expires_at),
-                offences,
-            })
-        }
-        Content::Usage { .. } | Content::Offender(_) | Content::Reset { .. } => None,
+    let LockHistory { locked_until, counted_from, offences } = state.record.locks;
+    Record::Lock {
+        lockout: state.lockout,
+        address: state.address,
+        locked_until: unix(locked_until),
+        counted_from: unix(counted_from),
+        expires_at: unix(expiry.tick()),
+        offences,
     }
 }

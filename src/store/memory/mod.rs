@@ -1,73 +1,66 @@
 //! State in this process, in shards that each have a lock.
 //!
-//! A key's digest picks the shard, so one lock covers all of that key's limits.
+//! A key's digest picks its [`shard`], which has a [`table`] for each kind of state. A [`charge`]
+//! locks the shards of all of its limits. When the [`budget`] is spent, a shard must [`reclaim`] room,
+//! and what it forgets goes into a [`summary`].
 
 mod budget;
 mod charge;
-mod entry;
 #[cfg(feature = "persist")]
 mod journal;
+mod reclaim;
+mod shard;
+mod summary;
 mod table;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
-};
-
-use spin::{
-    mutex::{SpinMutex, SpinMutexGuard},
-    relax::Yield,
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 pub use self::budget::{MemoryStore, StoreStats};
-pub(crate) use self::charge::Charge;
 #[cfg(feature = "persist")]
 pub(super) use self::journal::Record;
 use self::{
     budget::Budget,
-    entry::{Content, Offender},
-    table::Table,
+    shard::{Kept, Locked, Offender, Receipt, Shard},
+    table::{Entry, Expiry, Id, ShortId, Stored},
 };
 use crate::{
-    BuildError, ClientAddr, KeyDigest, StoreError, TopUp, TopUpError,
-    decision::{Correction, Standings},
-    digest::Mark,
-    limit::{Access, Balance, Change, Class, FailureRule, Failures, Moment, Rule, State},
-    time::{Micros, Now, SECOND, Tick},
+    error::{BuildError, StoreError, TopUpError},
+    key::ClientAddr,
+    limit::{Access, Arithmetic, Change, Class, FailureRule, Failures, Moment, Prepaid, each_kind},
+    store::types::{Address, Adjustment, Charge, LimitPart, Rule, TopUp},
+    util::{
+        digest::KeyDigest,
+        time::{Micros, Now, SECOND, Tick},
+    },
 };
 
 /// Growing, sweeping and evicting each go over one shard, so this bounds the slowest call.
 const KEYS_PER_SHARD: usize = 8_192;
-const MAX_SHARDS: usize = KeyDigest::HOME as usize + 1;
+const MAX_SHARDS: usize = 4_096;
 
 /// How long the calls to a busy store take to sweep all of it.
 const SWEEP_ROUND: Micros = 60 * SECOND;
 
+/// The state behind a memory store or a file store, and behind a remote one in an outage.
 pub(super) struct Memory {
     shards: Box<[Shard]>,
     budget: Budget,
-    /// False if caps and credits charged here would not be kept.
+    /// It is false if caps and credits charged here would not be kept.
     can_persist: AtomicBool,
     sweep_due: AtomicU64,
     sweeps: AtomicUsize,
 }
 
-/// Aligned so that two cores in different shards never share a cache line.
-///
-/// The lock is held for nanoseconds, so a waiter yields instead of sleeping. With no sleeper to
-/// wake, unlocking is a plain store, which halves the lock's cost.
-#[derive(Default)]
-#[repr(align(64))]
-struct Shard(SpinMutex<Table, Yield>);
-
 impl Memory {
     /// `kind` is that of the store which it is in, for metrics.
     pub(super) fn new(settings: MemoryStore, kind: &str) -> Self {
-        let budget = Budget::new(settings, kind);
-        let shards = (budget.most_keys() / KEYS_PER_SHARD).min(MAX_SHARDS).next_power_of_two();
+        let shards = (settings.most_keys() / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
         Self {
             shards: (0..shards).map(|_| Shard::default()).collect(),
-            budget,
+            budget: Budget::new(settings, shards, kind),
             can_persist: AtomicBool::new(true),
             sweep_due: AtomicU64::new(0),
             sweeps: AtomicUsize::new(0),
@@ -87,142 +80,192 @@ impl Memory {
         self.can_persist.store(can_persist, Relaxed);
     }
 
-    /// A settlement is never refused: the work has been done, and there must be a record of it.
-    pub(super) fn settle(&self, key: KeyDigest, now: Moment, corrections: &[Correction<'_>]) {
-        let mut table = self.lock(key);
-        let mut grew = false;
-        for &Correction { rule, stamp, delta } in corrections {
-            let id = key.within(rule.scope);
-            if rule.class == Class::Concurrency {
-                table.is_packed_until = Tick(0);
-            }
-            if delta.is_negative() && table.was_reset_after(id, stamp.tick) {
-                continue;
-            }
-            let row = table.find(id).unwrap_or_else(|| {
-                grew = true;
-                table.insert(id, Content::usage(rule), &self.budget)
-            });
-            grew |= table.update(row, rule, &self.budget, |state| {
-                rule.settle(state, rule.present(state, now), stamp, delta);
-            });
-        }
-        if grew {
-            table.keep_within(&self.budget, now);
+    /// An adjustment is never refused: the work has been done, and there must be a record of it.
+    pub(super) fn adjust(&self, rules: &[Rule], charge: &Charge, adjustments: &[Adjustment]) {
+        // A slot is freed last, so that whoever gets it also meets what its request cost.
+        let frees_slot = |it: &&Adjustment| rules[it.limit()].class == Class::Concurrency;
+        let (costs, slots) = (
+            adjustments.iter().filter(|it| !frees_slot(it)),
+            adjustments.iter().filter(frees_slot),
+        );
+        for &adjustment in costs.chain(slots) {
+            let part = charge.part(rules, adjustment.limit());
+            let mut tables = self.lock(part.key);
+            each_kind!(part.algorithm, |kind| self.adjust_one(
+                kind,
+                &mut tables,
+                part,
+                charge.now,
+                adjustment
+            ));
+            self.keep_within_bounds([tables], charge.now);
         }
     }
 
-    pub(super) fn standings(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) -> Standings {
-        let table = self.lock(key);
-        let standing = |rule: &Arc<Rule>| {
-            let row = table.find(key.within(rule.scope));
-            table.read(row, rule, |state| rule.standing(state, rule.present(state, now)))
+    fn adjust_one<K: Kept>(
+        &self,
+        kind: &K,
+        tables: &mut Locked<'_>,
+        part: LimitPart<'_>,
+        now: Moment,
+        adjustment: Adjustment,
+    ) {
+        tables.has_free_slots |= K::CLASS == Class::Concurrency;
+        let reset_at = tables.resets.get(ShortId::new(part.key, part.rule.id)).map(|it| it.state);
+        match adjustment {
+            Adjustment::Charge { units, .. } => {
+                tables.change(kind, part, now, &self.budget, |state, now| {
+                    kind.commit(state, now, units)
+                });
+            }
+            Adjustment::Refund { stamp, .. } if reset_at > Some(stamp.tick) => {}
+            Adjustment::Refund { units, stamp, .. } => {
+                tables.change(kind, part, now, &self.budget, |state, now| {
+                    kind.refund(state, now, stamp, units)
+                });
+            }
+        }
+    }
+
+    pub(super) fn reset(&self, rules: &[Rule], charge: &Charge) {
+        for part in charge.parts(rules) {
+            let mut tables = self.lock(part.key);
+            each_kind!(part.algorithm, |kind| self.reset_one(kind, &mut tables, part, charge.now));
+            self.keep_within_bounds([tables], charge.now);
+        }
+    }
+
+    fn reset_one<K: Kept>(
+        &self,
+        kind: &K,
+        tables: &mut Locked<'_>,
+        part: LimitPart<'_>,
+        now: Moment,
+    ) {
+        let id = Id::new(part.key, part.rule.id);
+        let known = K::table(tables).get(id).map(|entry| entry.expiry);
+        let Some(expiry) = known.max(kind.recall(tables, id, now).map(|entry| entry.expiry)) else {
+            return;
         };
-        rules.iter().map(standing).collect()
-    }
-
-    pub(super) fn reset(&self, key: KeyDigest, rules: &[Arc<Rule>], now: Moment) {
-        let mut table = self.lock(key);
-        for rule in rules {
-            let id = key.within(rule.scope);
-            let Some(row) = table.find(id) else {
-                continue;
+        tables.change(kind, part, now, &self.budget, |state, now| kind.reset(state, now));
+        // Without its entry, the key would start from the summary again.
+        K::table(tables).update(id, &self.budget, |entry| entry.expiry = expiry);
+        if K::CLASS == Class::Rate {
+            let id = ShortId::new(part.key, part.rule.id);
+            let renew = |note: &mut Entry<Tick>| {
+                (note.state, note.expiry) = (now.tick, expiry.max(note.expiry))
             };
-            if rule.class == Class::Rate {
-                let until = table.content(row).expires_at(now);
-                table.note_reset(id, now.tick, until, &self.budget);
+            if tables.resets.update(id, &self.budget, renew).is_none() {
+                tables.resets.insert(Entry { id, expiry, state: now.tick }, &self.budget);
             }
-            table.update(row, rule, &self.budget, |state| state.reset(now));
         }
-        table.keep_within(&self.budget, now);
     }
 
-    /// `receipt` is the scope of the top-up's id.
+    /// Adds the charge's cost to the balance under the one rule.
     pub(super) fn top_up(
         &self,
-        key: KeyDigest,
-        rule: &Arc<Rule>,
+        rules: &[Rule],
+        charge: &Charge,
         receipt: KeyDigest,
-        amount: u64,
-        now: Moment,
     ) -> Result<TopUp, TopUpError> {
-        let mut table = self.lock(key);
-        let (id, receipt) = (key.within(rule.scope), key.within(receipt.marked(Mark::TopUp)));
-        let row = table.find(id);
-        let balance = match table.state(row) {
-            Some(&State::Credits(balance)) => balance,
-            _ => Balance::NONE,
-        };
-        if table.find(receipt).is_some() {
+        let part = charge.part(rules, 0);
+        let (mut tables, id) = (self.lock(part.key), part.key.under(receipt));
+        let balance = tables
+            .balances
+            .get(part.id())
+            .map_or(<Prepaid as Arithmetic>::UNUSED, |entry| entry.state);
+        if tables.top_ups.get(id).is_some() {
             return Ok(TopUp { is_new: false, balance: balance.net() });
         }
-        let balance = balance.topped_up(amount).ok_or(TopUpError::TooLarge)?;
-        if !self.budget.can_pin() {
+        let balance = balance.topped_up(charge.cost).ok_or(TopUpError::TooLarge)?;
+        if !tables.make_room_to_pin(&self.budget, charge.now) {
             return Err(
-                StoreError("the store is full; raise `max_keys` or `max_bytes`".into()).into()
+                StoreError::new("the store is full; raise `max_keys` or `max_bytes`").into()
             );
         }
-        let row = row.unwrap_or_else(|| table.insert(id, Content::usage(rule), &self.budget));
-        table.update(row, rule, &self.budget, |state| *state = State::Credits(balance));
-        table.insert(receipt, Content::TopUp, &self.budget);
-        table.keep_within(&self.budget, now);
+        tables.change(&Prepaid, part, charge.now, &self.budget, |state, _| *state = balance);
+        tables.top_ups.insert(Entry { id, expiry: Expiry::NEVER, state: Receipt }, &self.budget);
+        self.keep_within_bounds([tables], charge.now);
         Ok(TopUp { is_new: true, balance: balance.net() })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
         self.sweep_if_due(Moment::new(now, None));
-        let table = self.lock(key);
-        let offender = table.find(key.within(rule.scope)).and_then(|row| table.offender(row));
-        offender.map_or(rule.clean(), |offender| rule.access(&offender.record, now.tick))
+        let tables = self.lock(key);
+        let offender = tables.offenders.get(key.under(rule.id));
+        offender.map_or(rule.clean(), |entry| rule.access(&entry.state.record, now.tick))
     }
 
     /// Returns the cooldown if the change is a failure that locks the address.
     pub(super) fn change_record(
         &self,
-        (key, address): (KeyDigest, ClientAddr),
+        (key, address): Address,
         rule: &FailureRule,
         now: Now,
         change: Change,
     ) -> Option<Micros> {
-        let mut table = self.lock(key);
-        let id = key.within(rule.scope);
-        let row = table.find(id).unwrap_or_else(|| {
-            let record = Failures::NONE;
-            let offender =
-                Offender { scope: rule.scope, address, record, expires_at: now.tick, weight: 0 };
-            table.insert(id, Content::Offender(Box::new(offender)), &self.budget)
-        });
-        let outcome = table.update_offender(row, &self.budget, |offender| {
-            let outcome = rule.apply(&mut offender.record, now.tick, change);
-            offender.expires_at = rule.expires_at(&offender.record);
-            offender.weight = rule.used(&offender.record, now.tick);
-            outcome
-        });
-        table.keep_within(&self.budget, Moment::new(now, None));
-        outcome
+        let (mut tables, id) = (self.lock(key), key.under(rule.id));
+        let offenders = &mut tables.offenders;
+        if offenders.get(id).is_none() {
+            let state =
+                Box::new(Offender { lockout: rule.id, address, record: Failures::NONE, weight: 0 });
+            offenders.insert(Entry { id, expiry: Expiry::default(), state }, &self.budget);
+        }
+        let (cooldown, is_durable) =
+            offenders.update(id, &self.budget, |Entry { expiry, state, .. }| {
+                let was_durable = state.is_durable();
+                let cooldown = rule.apply(&mut state.record, now.tick, change);
+                *expiry = Expiry::at(rule.expires_at(&state.record));
+                state.weight = rule.used(&state.record, now.tick);
+                (cooldown, was_durable || state.is_durable())
+            })?;
+        if is_durable {
+            offenders.note_change(id);
+        }
+        tables.keep_within(&self.budget, Moment::new(now, None), Some(id));
+        drop(tables);
+        self.budget.report(now.tick);
+        cooldown
     }
 
     pub(super) fn locks(&self, rule: &FailureRule, now: Tick) -> Vec<(ClientAddr, Micros)> {
         let mut locks = Vec::new();
-        for Shard(table) in &self.shards {
-            let table = table.lock();
-            for offender in table.offenders().filter(|offender| offender.scope == rule.scope) {
-                if let Access::Locked { wait } = rule.access(&offender.record, now) {
-                    locks.push((offender.address, wait));
+        for shard in &self.shards {
+            for Entry { state, .. } in shard.lock().offenders.iter() {
+                if state.lockout == rule.id
+                    && let Access::Locked { wait } = rule.access(&state.record, now)
+                {
+                    locks.push((state.address, wait));
                 }
             }
         }
         locks
     }
 
-    #[inline]
-    fn lock(&self, key: KeyDigest) -> SpinMutexGuard<'_, Table, Yield> {
-        // Tables index by the low word, so the two choices are independent.
-        self.shards[key.high as usize & (self.shards.len() - 1)].0.lock()
+    /// Makes room in shards that may have grown, and logs only once all of them are unlocked.
+    fn keep_within_bounds<'a>(&self, shards: impl IntoIterator<Item = Locked<'a>>, now: Moment) {
+        for mut tables in shards {
+            tables.keep_within(&self.budget, now, None);
+        }
+        self.budget.report(now.tick);
     }
 
-    /// Calls take turns to sweep a part of a shard, so expired keys go without a background task.
+    #[inline]
+    fn lock(&self, key: KeyDigest) -> Locked<'_> {
+        self.shards[self.index_of(key)].lock()
+    }
+
+    /// The last shard gets twice as many keys as the first. Hash tables grow by doubling, so even
+    /// shards would all be half empty at the same time, and would all stall to grow at once.
+    #[inline]
+    fn index_of(&self, key: KeyDigest) -> usize {
+        let even = key.high & KeyDigest::SHARD_BITS;
+        let skewed = even * (4 * (KeyDigest::SHARD_BITS + 1) - even) / 3;
+        ((skewed * self.shards.len() as u64) >> 32) as usize
+    }
+
+    /// Calls take turns to sweep a shard, so expired keys go without a background task.
     #[inline]
     fn sweep_if_due(&self, now: Moment) {
         let due = self.sweep_due.load(Relaxed);
@@ -236,11 +279,17 @@ impl Memory {
         let next_due = now.tick.plus(SWEEP_ROUND / self.shards.len() as u64);
         if self.sweep_due.compare_exchange(due, next_due.0, Relaxed, Relaxed).is_ok() {
             let turn = self.sweeps.load(Relaxed) % self.shards.len();
-            if self.shards[turn].0.lock().sweep(&self.budget, now) {
+            if self.shards[turn].lock().sweep(&self.budget, now) {
                 self.sweeps.fetch_add(1, Relaxed);
             } else {
                 self.sweep_due.store(due, Relaxed);
             }
         }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.stats().fmt(f)
     }
 }

@@ -1,74 +1,36 @@
-//! State in Redis, shared among instances.
+//! Redis as a remote store.
 //!
-//! A Layer's [`Section`] turns each question into one of the [`commands`]. The [`link`] is a thread
-//! that sends the commands which are waiting in one call of the script, and sees to outages. When
-//! it has no answer, the [`fallback`] gives one.
+//! The [`link`] is a thread that sends the operations which are waiting in one call of the script,
+//! and sees to outages. The [`codec`] writes that call and reads its reply.
 
-mod commands;
-mod fallback;
+mod codec;
+mod config;
 mod link;
-mod section;
 mod servers;
-mod settings;
-mod wire;
 
 use std::sync::Arc;
 
-pub(super) use self::section::Section;
-pub use self::settings::{Outage, RedisStore};
-use self::{
-    commands::{Addresses, Refusals},
-    link::{Link, LinkThread},
-    settings::Settings,
-};
-use super::Memory;
-use crate::{BuildError, StoreError, clock::Clock, digest::Digester};
+pub use self::config::RedisStore;
+use self::{config::Settings, link::LinkThread};
+use super::{Memory, remote::Remote};
+use crate::error::{BuildError, StoreError};
 
 /// Redis's side of a store. Dropping it sends what is left, and stops the link.
 pub(super) struct Redis {
-    shared: Arc<Shared>,
-    _thread: LinkThread,
-}
-
-/// What all of a store's Layers have in common.
-struct Shared {
-    settings: Arc<Settings>,
-    link: Link,
-    /// Counts what Redis could not be asked about.
-    local: Arc<Memory>,
-    /// Anyone can work out a stored digest, so the tables here go by a secret hash of it.
-    scrambler: Digester,
-    refusals: Refusals,
-    addresses: Addresses,
+    pub(super) remote: Arc<Remote>,
+    thread: LinkThread,
 }
 
 impl Redis {
     fn start(settings: Settings, local: Arc<Memory>) -> Result<Self, BuildError> {
-        let settings = Arc::new(settings);
-        let (link, thread) = Link::start(Arc::clone(&settings)).map_err(|error| {
+        let Settings { deadline, outage, instances, .. } = settings;
+        let (link, thread) = link::start(Arc::new(settings)).map_err(|error| {
             BuildError::new("store", format!("its thread could not be started: {error}"))
         })?;
-        local.set_can_persist(false);
-        let shared = Shared {
-            settings,
-            link,
-            local,
-            scrambler: Digester::random(),
-            refusals: Refusals::default(),
-            addresses: Addresses::default(),
-        };
-        Ok(Self { shared: Arc::new(shared), _thread: thread })
-    }
-
-    pub(super) fn section(&self, layer: &str, clock: &Clock) -> Arc<Section> {
-        Arc::new(Section::new(Arc::clone(&self.shared), layer, clock.clone()))
+        Ok(Self { remote: Arc::new(Remote::new(link, deadline, outage, instances, local)), thread })
     }
 
     pub(super) async fn ready(&self) -> Result<(), StoreError> {
-        self.shared.link.ready().await
-    }
-
-    pub(super) async fn flush(&self) -> Result<(), StoreError> {
-        self.shared.link.flush().await
+        self.thread.ready().await
     }
 }

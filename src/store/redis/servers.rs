@@ -6,7 +6,7 @@ use redis::{
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
-use crate::BuildError;
+use crate::error::BuildError;
 
 #[derive(Clone)]
 pub(super) enum Urls {

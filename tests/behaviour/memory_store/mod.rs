@@ -4,12 +4,12 @@ mod bounds;
 mod eviction;
 mod pinned;
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use tower::Layer;
 use tower_quota::{
-    Cause, Concurrency, Credits, Limit, Limiter, ManualClock, MemoryStore, Plan, Policy,
-    SlidingWindow, Store, TokenBucket, TopUpError, UsageCap,
+    Cause, Concurrency, Credits, FixedWindow, Limit, Limiter, ManualClock, MemoryStore, Plan,
+    Policy, SlidingWindow, Store, TokenBucket, TopUpError, UsageCap,
 };
 
 use crate::support::*;

@@ -3,7 +3,7 @@
 use std::{env, sync::LazyLock};
 
 use futures_util::FutureExt;
-use tower_quota::{LimiterBuilder, LockoutBuilder, MemoryStore, Store};
+use tower_quota::{LimiterBuilder, LockoutBuilder, MemoryStore, RateLimitBuilder, Store};
 
 pub(crate) const REDIS_URL_VARIABLE: &str = "TOWER_QUOTA_SUITE_REDIS_URL";
 
@@ -14,7 +14,13 @@ pub(crate) trait InStore {
     fn in_store(self) -> Self;
 }
 
-impl<For> InStore for LimiterBuilder<For> {
+impl InStore for RateLimitBuilder {
+    fn in_store(self) -> Self {
+        self.name("suite").store(new_store())
+    }
+}
+
+impl InStore for LimiterBuilder {
     fn in_store(self) -> Self {
         self.name("suite").store(new_store())
     }

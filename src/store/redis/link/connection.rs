@@ -8,15 +8,14 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{CONNECT_TIMEOUT, Inbox, Message};
-use crate::{
-    StoreError,
-    clock::unix_time,
-    store::redis::{
+use super::{
+    super::{
         Settings,
-        wire::{Call, Caller, FORMAT, Reply, SCRIPT},
+        codec::{Call, Caller, FORMAT, Reply, SCRIPT},
     },
+    CONNECT_TIMEOUT, Inbox, Message,
 };
+use crate::{error::StoreError, util::clock::unix_time};
 
 /// Finds a connection that has died while idle, before a request does.
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -113,7 +112,7 @@ async fn connect(
             let hint = "; if this host forbids TIME in scripts, use `RedisStore::instance_clock`";
             cause + if is_about_time { hint } else { "" }
         })?;
-    let (_, time) = Reply::open(&reply).map_err(|garbled| StoreError::from(garbled).0)?;
+    let (_, time) = Reply::open(&reply).map_err(|garbled| StoreError::from(garbled).to_string())?;
     let eviction_policy = fact("maxmemory_policy").filter(|policy| policy != "noeviction");
     Ok(Connection { redis, script, skew: skew(time), eviction_policy, _lifeline: lifeline })
 }
@@ -134,5 +133,5 @@ pub(super) async fn within<T>(
 }
 
 pub(super) fn unavailable(address: &ConnectionAddr, cause: &str) -> StoreError {
-    StoreError(format!("Redis at {address} is unavailable: {cause}"))
+    StoreError::new(format!("Redis at {address} is unavailable: {cause}"))
 }

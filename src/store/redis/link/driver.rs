@@ -15,15 +15,16 @@ use tokio::{
 };
 
 use super::{
+    super::Settings,
     CONNECT_TIMEOUT, Inbox, Message,
     node::{Log, Nodes, State},
     queue::Queue,
 };
-use crate::{KeyDigest, StoreError, store::redis::Settings};
+use crate::{error::StoreError, util::digest::KeyDigest};
 
 /// How often to try again what a server that is up would not take.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a second flight waits, unless some message comes first.
+/// How long a second batch waits, unless some message comes first.
 const STAGGER: Duration = Duration::from_millis(1);
 /// How long stopping waits for what is still to be sent.
 const GRACE: Duration = Duration::from_secs(1);
@@ -73,18 +74,18 @@ impl Driver {
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
-        let (mut messages, mut next_launch) = (Vec::new(), None);
+        let (mut messages, mut next_send) = (Vec::new(), None);
         while !self.may_stop(inbox.is_empty()) {
             let timers = [self.next_retry, self.next_renewal].into_iter();
             let wake_at =
-                timers.chain(next_launch).chain(self.next_deadline).chain(self.stop_by).min();
+                timers.chain(next_send).chain(self.next_deadline).chain(self.stop_by).min();
             let arrival = inbox.recv_many(&mut messages, MESSAGES_PER_TURN);
             _ = timeout_at(wake_at.unwrap_or(self.next_retry), arrival).await;
 
             let now = Instant::now();
             messages.drain(..).for_each(|message| self.take(message, now));
             self.keep_time(now);
-            next_launch = self.launch(now).then_some(now + STAGGER);
+            next_send = self.send(now).then_some(now + STAGGER);
             self.publish(now);
             // Lets the calls go out, however fast more messages come.
             tokio::task::yield_now().await;
@@ -96,8 +97,11 @@ impl Driver {
 
     fn take(&mut self, message: Message, now: Instant) {
         match message {
-            Message::Command { section, key, command, deadline } => {
-                let queue = self.queues.entry(key.id).or_insert_with(|| Queue::new(section, key));
+            Message::Command { layer, key, command, deadline } => {
+                let queue = self
+                    .queues
+                    .entry(key.id)
+                    .or_insert_with(|| Queue::new(layer, key, &self.settings.prefix));
                 if let Some(deadline) = deadline {
                     queue.push_awaited(command, deadline);
                     self.expect_by(Some(deadline));
@@ -111,8 +115,10 @@ impl Driver {
                 }
                 self.schedule(key.id, now);
             }
-            Message::Release { key, scope } => {
-                self.queues.get_mut(&key).into_iter().for_each(|queue| queue.leases.release(scope));
+            Message::Release { key, id } => {
+                if let Some(queue) = self.queues.get_mut(&key) {
+                    queue.leases.release(id);
+                }
                 self.schedule(key, now);
             }
             Message::Flush(errors) => {
@@ -136,7 +142,7 @@ impl Driver {
             Message::Connection { node, outcome } => {
                 self.change_state(node, outcome.map_or_else(State::Down, State::Up), now);
             }
-            Message::Landing(landing) => self.land(*landing, now),
+            Message::BatchResult(result) => self.on_reply(*result, now),
         }
     }
 
@@ -158,7 +164,7 @@ impl Driver {
             return;
         };
         if queue.has_work() {
-            let node = queue.detour.unwrap_or_else(|| self.nodes.owner(queue.key));
+            let node = queue.ask_node.unwrap_or_else(|| self.nodes.owner(queue.key));
             let node = &mut self.nodes.all[node];
             match &node.state {
                 State::Up(_) => {
@@ -174,10 +180,10 @@ impl Driver {
                 State::Opening { .. } => {}
                 State::Down(error) => {
                     queue.give_up(error, None);
-                    queue.detour = None;
+                    queue.ask_node = None;
                 }
                 State::Retired => {
-                    queue.detour = None;
+                    queue.ask_node = None;
                     return self.schedule(key, now);
                 }
             }
@@ -221,8 +227,8 @@ impl Driver {
             self.next_retry = now + RETRY_INTERVAL;
             self.nodes.report_health(now);
             for queue in self.queues.values_mut() {
-                if queue.abandon_old_doubt(now) && self.log.has_room() {
-                    tracing::error!(target: "tower_quota", key = queue.name(), "a call to Redis was lost a day ago, and may have charged a request that got a 503");
+                if queue.abandon_unconfirmed(now) && self.log.has_room() {
+                    tracing::error!(target: "tower_quota", key = queue.name, "a call to Redis was lost a day ago, and may have charged a request that got a 503");
                 }
             }
             self.schedule_all(now);
@@ -247,11 +253,11 @@ impl Driver {
 
     fn may_stop(&self, has_read_all: bool) -> bool {
         let is_busy =
-            || self.nodes.all.iter().any(|node| node.flights > 0 || node.has_waiting_keys());
+            || self.nodes.all.iter().any(|node| node.batches > 0 || node.has_waiting_keys());
         self.stop_by.is_some_and(|stop_by| has_read_all && !is_busy() || Instant::now() >= stop_by)
     }
 }
 
 fn late(settings: &Settings) -> StoreError {
-    StoreError(format!("Redis did not answer within {:?}", settings.deadline))
+    StoreError::new(format!("Redis did not answer within {:?}", settings.deadline))
 }

@@ -3,15 +3,20 @@
 //! Redis is told how many there are, and never to free one. So saying it again does no harm, and
 //! puts right whatever a lost call or a restart of the server has done.
 
-use std::sync::Arc;
-
-use crate::{KeyDigest, limit::Rule, store::redis::wire::Call};
+use super::super::{super::remote::Target, codec::Call};
+use crate::{
+    limit::Class,
+    store::types::{Decision, LimitPart},
+    util::digest::KeyDigest,
+};
 
 #[derive(Default)]
 pub(in crate::store::redis) struct Leases(Vec<Lease>);
 
 struct Lease {
-    rule: Arc<Rule>,
+    id: KeyDigest,
+    /// The limit is the one at this position.
+    target: (Target, usize),
     slots: u64,
     is_due: bool,
     is_in_flight: bool,
@@ -19,24 +24,32 @@ struct Lease {
 
 impl Leases {
     /// A call is about to ask for a slot, and may take one without this instance hearing of it.
-    pub(in crate::store::redis) fn expect(&mut self, rule: &Arc<Rule>) {
-        if self.find(rule.scope).is_none() {
-            self.0.push(Lease {
-                rule: Arc::clone(rule),
-                slots: 0,
-                is_due: false,
-                is_in_flight: false,
-            });
+    pub(in crate::store::redis) fn expect(&mut self, target: &Target) {
+        for (limit, part) in slot_limits(target) {
+            if self.find(part.id()).is_none() {
+                let (id, target) = (part.id(), (target.clone(), limit));
+                self.0.push(Lease { id, target, slots: 0, is_due: false, is_in_flight: false });
+            }
         }
     }
 
-    pub(in crate::store::redis) fn take(&mut self, rule: &Arc<Rule>) {
-        self.expect(rule);
-        self.find(rule.scope).into_iter().for_each(|lease| lease.slots += 1);
+    /// So many requests have each had this `admission`.
+    pub(in crate::store::redis) fn take(
+        &mut self,
+        target: &Target,
+        admission: &Decision,
+        count: u64,
+    ) {
+        self.expect(target);
+        for (_, part) in slot_limits(target).filter(|&(limit, _)| admission.has_charged(limit)) {
+            if let Some(lease) = self.find(part.id()) {
+                lease.slots += count;
+            }
+        }
     }
 
-    pub(super) fn release(&mut self, scope: KeyDigest) {
-        if let Some(lease) = self.find(scope) {
+    pub(super) fn release(&mut self, id: KeyDigest) {
+        if let Some(lease) = self.find(id) {
             (lease.slots, lease.is_due) = (lease.slots.saturating_sub(1), true);
         }
     }
@@ -47,13 +60,13 @@ impl Leases {
 
     pub(super) fn write(&mut self, call: &mut Call) {
         for lease in self.0.iter_mut().filter(|lease| lease.is_due) {
-            call.step("hold").limit(&lease.rule, None).number(lease.slots);
+            call.step("hold").limits(&lease.target.0, Some(lease.target.1)).number(lease.slots);
             (lease.is_due, lease.is_in_flight) = (false, true);
         }
     }
 
     /// The call is over. Forgets the leases that Redis knows to be empty.
-    pub(super) fn land(&mut self, has_run: bool) {
+    pub(super) fn on_reply(&mut self, has_run: bool) {
         for lease in &mut self.0 {
             lease.is_due |= std::mem::take(&mut lease.is_in_flight) && !has_run;
         }
@@ -68,7 +81,13 @@ impl Leases {
         self.0.is_empty()
     }
 
-    fn find(&mut self, scope: KeyDigest) -> Option<&mut Lease> {
-        self.0.iter_mut().find(|lease| lease.rule.scope == scope)
+    fn find(&mut self, id: KeyDigest) -> Option<&mut Lease> {
+        self.0.iter_mut().find(|lease| lease.id == id)
     }
+}
+
+fn slot_limits(target: &Target) -> impl Iterator<Item = (usize, LimitPart<'_>)> {
+    let takes_slot =
+        |part: &LimitPart<'_>| part.rule.class == Class::Concurrency && part.cost.is_some();
+    target.parts().enumerate().filter(move |(_, part)| takes_slot(part))
 }

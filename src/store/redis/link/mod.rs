@@ -6,9 +6,9 @@
 //! The [`driver`] keeps a [`queue`] for each key and a [`node`] for each server. Tasks do the I/O, and
 //! report to the driver's inbox as callers do.
 
+mod batch;
 mod connection;
 mod driver;
-mod flight;
 mod leases;
 mod node;
 mod queue;
@@ -30,15 +30,19 @@ use tokio::{
 };
 
 pub(super) use self::leases::Leases;
-use self::{connection::Connection, driver::Driver, flight::Landing, topology::Layout};
-use super::{Section, Settings, commands::Command, section::Key};
-use crate::{KeyDigest, StoreError};
+use self::{batch::BatchResult, connection::Connection, driver::Driver, topology::Layout};
+use super::{
+    super::remote::{Key, Link, Op, Patience, RemoteLayer},
+    Settings,
+};
+use crate::{error::StoreError, store::types::Wait, util::digest::KeyDigest};
 
 /// For a connection and its handshake.
-pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct Link {
+struct Handle {
     inbox: Inbox,
+    deadline: Duration,
     is_down: Arc<AtomicBool>,
 }
 
@@ -53,14 +57,14 @@ type Inbox = mpsc::UnboundedSender<Message>;
 enum Message {
     /// With no `deadline` nobody waits for it, and it is kept through an outage.
     Command {
-        section: Arc<Section>,
+        layer: Arc<RemoteLayer>,
         key: Key,
-        command: Box<dyn Command>,
+        command: Box<Op>,
         deadline: Option<Instant>,
     },
     Release {
         key: KeyDigest,
-        scope: KeyDigest,
+        id: KeyDigest,
     },
     /// Hears of any error, and is dropped once all that came before it is done.
     Flush(mpsc::UnboundedSender<StoreError>),
@@ -71,71 +75,69 @@ enum Message {
         node: usize,
         outcome: Result<Box<Connection>, StoreError>,
     },
-    Landing(Box<Landing>),
+    BatchResult(Box<BatchResult>),
 }
 
-impl Link {
-    pub(super) fn start(settings: Arc<Settings>) -> io::Result<(Self, LinkThread)> {
-        let (inbox, messages) = mpsc::unbounded_channel();
-        let link = Self { inbox: inbox.clone(), is_down: Arc::default() };
-        let (own_inbox, is_down) = (inbox.clone(), Arc::clone(&link.is_down));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread = thread::Builder::new().name("tower-quota-redis".into()).spawn(move || {
-            runtime
-                .block_on(async { Driver::new(settings, own_inbox, is_down).run(messages).await });
-            // A name lookup cannot be cancelled, and is not worth waiting for.
-            runtime.shutdown_background();
-        })?;
-        Ok((link, LinkThread { inbox, thread: Some(thread) }))
-    }
+pub(super) fn start(settings: Arc<Settings>) -> io::Result<(Box<dyn Link>, LinkThread)> {
+    let (inbox, messages) = mpsc::unbounded_channel();
+    let link =
+        Handle { inbox: inbox.clone(), deadline: settings.deadline, is_down: Arc::default() };
+    let (own_inbox, is_down) = (inbox.clone(), Arc::clone(&link.is_down));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let thread = thread::Builder::new().name("tower-quota-redis".into()).spawn(move || {
+        runtime.block_on(async { Driver::new(settings, own_inbox, is_down).run(messages).await });
+        // A name lookup cannot be cancelled, and is not worth waiting for.
+        runtime.shutdown_background();
+    })?;
+    Ok((Box::new(link), LinkThread { inbox, thread: Some(thread) }))
+}
 
-    /// Whether no server is worth asking. If only some are down, their keys' commands fail at once.
-    #[inline]
-    pub(super) fn is_down(&self) -> bool {
+impl Link for Handle {
+    /// If only some servers are down, their keys' operations fail at once.
+    fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
     }
 
-    pub(super) fn send(
-        &self,
-        section: &Arc<Section>,
-        key: Key,
-        command: Box<dyn Command>,
-        patience: Option<Duration>,
-    ) {
-        // Not Tokio's reading, which a test may have paused.
+    fn send(&self, layer: &Arc<RemoteLayer>, key: Key, op: Op, patience: Patience) {
+        let patience = match patience {
+            Patience::None => None,
+            Patience::Request => Some(self.deadline),
+            Patience::Operator => Some(self.deadline + CONNECT_TIMEOUT),
+        };
+        // This is not Tokio's reading, which a test may have paused.
         let deadline = patience.map(|patience| (std::time::Instant::now() + patience).into());
         _ = self.inbox.send(Message::Command {
-            section: Arc::clone(section),
+            layer: Arc::clone(layer),
             key,
-            command,
+            command: Box::new(op),
             deadline,
         });
     }
 
-    /// Frees one of this instance's slots under the limit with this `scope`.
-    pub(super) fn release(&self, key: Key, scope: KeyDigest) {
-        _ = self.inbox.send(Message::Release { key: key.id, scope });
+    fn release(&self, key: Key, id: KeyDigest) {
+        _ = self.inbox.send(Message::Release { key: key.id, id });
     }
 
-    pub(super) async fn flush(&self) -> Result<(), StoreError> {
-        // The second is for what the answers to the first call for, such as a lost charge's refund.
-        for _ in 0..2 {
-            let (sender, mut errors) = mpsc::unbounded_channel();
-            self.inbox.send(Message::Flush(sender)).map_err(|_| stopped())?;
-            errors.recv().await.map_or(Ok(()), Err)?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn ready(&self) -> Result<(), StoreError> {
-        let (sender, answer) = oneshot::channel();
-        _ = self.inbox.send(Message::Ready(sender));
-        answer.await.unwrap_or_else(|_| Err(stopped()))
+    fn flush(&self) -> Wait<Result<(), StoreError>> {
+        let inbox = self.inbox.clone();
+        Box::pin(async move {
+            // Replies can queue refunds, so flush twice.
+            for _ in 0..2 {
+                let (sender, mut errors) = mpsc::unbounded_channel();
+                inbox.send(Message::Flush(sender)).map_err(|_| StoreError::stopped())?;
+                errors.recv().await.map_or(Ok(()), Err)?;
+            }
+            Ok(())
+        })
     }
 }
 
-pub(super) fn stopped() -> StoreError {
-    StoreError("the thread that talks to Redis has stopped".into())
+impl LinkThread {
+    pub(super) async fn ready(&self) -> Result<(), StoreError> {
+        let (sender, answer) = oneshot::channel();
+        _ = self.inbox.send(Message::Ready(sender));
+        answer.await.unwrap_or_else(|_| Err(StoreError::stopped()))
+    }
 }
 
 impl Drop for LinkThread {

@@ -13,17 +13,14 @@ use redis::ConnectionAddr;
 use tokio::{task::AbortHandle, time::Instant};
 
 use super::{
+    super::{super::remote::Key, Settings, codec::with_tag},
     Inbox,
     connection::{self, Connection},
     topology::{self, Layout, SLOTS},
 };
 use crate::{
-    KeyDigest, StoreError,
-    clock::Clock,
-    log_budget::LogBudget,
-    metrics::Health,
-    store::redis::{Settings, section::Key},
-    time::SECOND,
+    error::StoreError,
+    util::{clock::Clock, digest::KeyDigest, log::LogBudget, metrics::Health, time::SECOND},
 };
 
 /// Stands for the server of any slot that has none, as all have until the layout is known.
@@ -49,7 +46,7 @@ pub(super) struct Node {
     pub(super) state: State,
     /// Counts connections, so that the failure of an old one is not held against the new.
     pub(super) epoch: u64,
-    pub(super) flights: usize,
+    pub(super) batches: usize,
     pub(super) lacks_script: bool,
     /// When it last had no memory or replicas for a write.
     pub(super) refused_write_at: Option<Instant>,
@@ -147,7 +144,7 @@ impl Nodes {
             }
         }
         if self.owners.contains(&NOWHERE) {
-            let error = StoreError("some of the Redis Cluster's slots have no server".into());
+            let error = StoreError::new("some of the Redis Cluster's slots have no server");
             self.set_state(NOWHERE, State::Down(error));
         }
     }
@@ -234,7 +231,7 @@ impl Node {
             address,
             state: State::Retired,
             epoch: 0,
-            flights: 0,
+            batches: 0,
             lacks_script: false,
             refused_write_at: None,
             urgent: VecDeque::new(),
@@ -249,5 +246,5 @@ impl Node {
 }
 
 fn slot(key: Key) -> u16 {
-    key.with_tag(|tag| crc16::State::<crc16::XMODEM>::calculate(tag.as_bytes())) % SLOTS
+    with_tag(key, |tag| crc16::State::<crc16::XMODEM>::calculate(tag.as_bytes())) % SLOTS
 }

@@ -7,24 +7,26 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, time::Instant};
 
-use super::Leases;
-use crate::{
-    StoreError,
-    store::redis::{
-        Section,
-        commands::{Command, Context, IfLost},
-        section::Key,
-        wire::{Call, Garbled, JOURNAL_LIFE, Mode, Reply},
+use super::{
+    super::{
+        super::remote::{Action, Context, IfLost, Key, Op, RemoteLayer},
+        codec::{self, Call, Garbled, JOURNAL_LIFE, Mode, Reply, ops},
     },
-    time::{Micros, Now},
+    Leases,
+};
+use crate::{
+    error::StoreError,
+    util::time::{Micros, Now, Tick},
 };
 
 /// Bounds the time that one key keeps Redis busy, and the size of its journal.
 const MAX_COMMANDS: usize = 128;
 
 pub(super) struct Queue {
-    section: Arc<Section>,
+    layer: Arc<RemoteLayer>,
     pub(super) key: Key,
+    /// The name that Redis knows the key by.
+    pub(super) name: String,
     pub(super) leases: Leases,
     entries: VecDeque<Entry>,
     /// How many of the entries have a deadline. In an outage there can be a great many that have none.
@@ -33,18 +35,18 @@ pub(super) struct Queue {
     sent: usize,
     /// That call's number and time, if it is in the journal.
     journaled: Option<(u64, Instant)>,
-    is_in_doubt: bool,
+    is_unconfirmed: bool,
     pub(super) is_in_flight: bool,
     /// Whether it waits for room in a call, and if so, whether as urgent.
     pub(super) listed_as_urgent: Option<bool>,
     /// The node that a migrating slot has sent it to, for one call.
-    pub(super) detour: Option<usize>,
+    pub(super) ask_node: Option<usize>,
     /// How often in a row it has been sent back.
-    pub(super) bounces: u8,
+    pub(super) redirects: u8,
 }
 
 struct Entry {
-    command: Box<dyn Command>,
+    command: Box<Op>,
     /// `None` once nobody waits.
     deadline: Option<Instant>,
     /// For a command that must be delivered though nobody waits. The driver counts these.
@@ -52,25 +54,22 @@ struct Entry {
 }
 
 impl Queue {
-    pub(super) fn new(section: Arc<Section>, key: Key) -> Self {
+    pub(super) fn new(layer: Arc<RemoteLayer>, key: Key, prefix: &str) -> Self {
         Self {
-            section,
+            name: codec::name_of(prefix, &layer.name, key),
+            layer,
             key,
             leases: Leases::default(),
             entries: VecDeque::with_capacity(1),
             awaited: 0,
             sent: 0,
             journaled: None,
-            is_in_doubt: false,
+            is_unconfirmed: false,
             is_in_flight: false,
             listed_as_urgent: None,
-            detour: None,
-            bounces: 0,
+            ask_node: None,
+            redirects: 0,
         }
-    }
-
-    pub(super) fn name(&self) -> String {
-        self.section.name_of(self.key)
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -91,30 +90,26 @@ impl Queue {
         self.is_awaited() && deadlines.any(|deadline| deadline <= now)
     }
 
-    pub(super) fn push_awaited(&mut self, mut command: Box<dyn Command>, deadline: Instant) {
-        if !self.absorbs(&mut *command, Some(deadline)) {
+    pub(super) fn push_awaited(&mut self, mut command: Box<Op>, deadline: Instant) {
+        if !self.absorbs(&mut command, Some(deadline)) {
             self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
             self.awaited += 1;
         }
     }
 
     /// Returns false if there is no `room` for `command`, and it cannot join the one before.
-    pub(super) fn push_owed(
-        &mut self,
-        mut command: Box<dyn Command>,
-        room: Option<Arc<()>>,
-    ) -> bool {
+    pub(super) fn push_owed(&mut self, mut command: Box<Op>, room: Option<Arc<()>>) -> bool {
         let entry = |debt, command| Entry { command, deadline: None, debt: Some(debt) };
-        self.absorbs(&mut *command, None)
+        self.absorbs(&mut command, None)
             || room.map(|debt| self.entries.push_back(entry(debt, command))).is_some()
     }
 
     /// Commands that are joined share the earlier deadline, so it must be nearly the same.
-    fn absorbs(&mut self, command: &mut dyn Command, deadline: Option<Instant>) -> bool {
-        let margin = self.section.shared.settings.deadline / 20;
+    fn absorbs(&mut self, command: &mut Op, deadline: Option<Instant>) -> bool {
+        let margin = self.layer.remote.deadline / 20;
         self.entries.range_mut(self.sent..).next_back().is_some_and(|last| {
             deadline <= last.deadline.map(|deadline| deadline + margin)
-                && last.command.absorb(command, &self.section)
+                && last.command.absorb(command, &self.layer)
         })
     }
 
@@ -123,14 +118,17 @@ impl Queue {
         errors: mpsc::UnboundedSender<StoreError>,
         deadline: Instant,
     ) {
-        self.push_awaited(Box::new(Barrier { errors, now: self.section.clock.now() }), deadline);
+        self.push_awaited(
+            Box::new(Op { now: self.layer.clock.now(), action: Action::Barrier(errors) }),
+            deadline,
+        );
     }
 
     /// Adds the key to `call`, and says how many commands that was.
     pub(super) fn write(&mut self, call: &mut Call, now: Instant) -> usize {
         self.is_in_flight = true;
-        let (name, clock) = (self.name(), &self.section.clock);
-        if let Some((number, _)) = self.journaled.filter(|_| self.is_in_doubt) {
+        let (name, clock) = (self.name.clone(), &self.layer.clock);
+        if let Some((number, _)) = self.journaled.filter(|_| self.is_unconfirmed) {
             call.key(name, Mode::Recovery, |call| _ = call.number(number));
             return 1;
         }
@@ -148,8 +146,8 @@ impl Queue {
                 self.leases.write(call);
             }
             for command in commands() {
-                call.set_time(clock, || command.now());
-                command.write(call, &mut self.leases);
+                call.set_time(clock, || command.now);
+                ops::write(command, call, &mut self.leases);
             }
         });
         self.sent.max(1)
@@ -162,31 +160,29 @@ impl Queue {
         ran_at: Micros,
         server_time: Micros,
     ) -> Result<(), Garbled> {
-        let clock = &self.section.clock;
+        let clock = &self.layer.clock;
         let offset =
             if clock.is_manual() { 0 } else { server_time as i64 - clock.now().tick.0 as i64 };
-        let mut context = Context {
-            section: &self.section,
-            key: self.key,
-            leases: &mut self.leases,
-            ran_at,
-            offset,
-        };
         let mut outcome = Ok(());
         for mut entry in self.entries.drain(..self.sent) {
             self.awaited -= usize::from(entry.deadline.is_some());
-            outcome = outcome.and_then(|()| entry.command.read(reply, &mut context));
+            let by_server = Now { tick: Tick(ran_at), unix: ran_at };
+            let now =
+                if clock.is_manual() { codec::manual_time(entry.command.now) } else { by_server };
+            let context = Context { layer: &self.layer, key: self.key, now, offset };
+            outcome = outcome
+                .and_then(|()| ops::read(&mut entry.command, reply, &context, &mut self.leases));
             if outcome.is_err() && entry.deadline.is_some() {
-                entry.command.fail(&Garbled.into(), &self.section, self.key);
+                entry.command.fail(&Garbled.into(), &self.layer, self.key);
             }
         }
-        (self.sent, self.bounces, self.is_in_flight, self.is_in_doubt) = (0, 0, false, false);
-        self.leases.land(true);
+        (self.sent, self.redirects, self.is_in_flight, self.is_unconfirmed) = (0, 0, false, false);
+        self.leases.on_reply(true);
 
         // What has just been heard may be all that those who came meanwhile need.
         while !self.leases.are_due()
             && let Some(first) = self.entries.front_mut()
-            && first.command.is_answered_here(&self.section, self.key)
+            && first.command.answer_from_cache(&self.layer, self.key)
         {
             self.awaited -= usize::from(first.deadline.is_some());
             self.entries.pop_front();
@@ -196,15 +192,15 @@ impl Queue {
 
     /// The lost call never ran.
     pub(super) fn resolve_as_not_run(&mut self) {
-        self.is_in_doubt = false;
+        self.is_unconfirmed = false;
         self.take_back();
     }
 
     /// The call in flight did not run.
     pub(super) fn take_back(&mut self) {
         self.is_in_flight = false;
-        self.leases.land(false);
-        if !self.is_in_doubt {
+        self.leases.on_reply(false);
+        if !self.is_unconfirmed {
             self.forget_sent(Entry::is_wanted);
         }
     }
@@ -213,18 +209,18 @@ impl Queue {
     pub(super) fn lose(&mut self, error: &StoreError) {
         self.give_up(error, None);
         self.leases.renew();
-        self.is_in_doubt = self.journaled.is_some();
-        if !self.is_in_doubt {
+        self.is_unconfirmed = self.journaled.is_some();
+        if !self.is_unconfirmed {
             self.forget_sent(|entry| entry.command.if_lost() == IfLost::Repeat);
         }
         self.take_back();
     }
 
     /// Gives up a lost call that Redis may no longer remember, and says whether there was one.
-    pub(super) fn abandon_old_doubt(&mut self, now: Instant) -> bool {
+    pub(super) fn abandon_unconfirmed(&mut self, now: Instant) -> bool {
         let life = Duration::from_micros(JOURNAL_LIFE);
         let is_old = self.journaled.is_some_and(|(_, sent_at)| now > sent_at + life);
-        let abandons = self.is_in_doubt && !self.is_in_flight && is_old;
+        let abandons = self.is_unconfirmed && !self.is_in_flight && is_old;
         if abandons {
             self.forget_sent(|_| false);
             self.resolve_as_not_run();
@@ -249,7 +245,7 @@ impl Queue {
                 next = next.into_iter().chain([deadline]).min();
                 continue;
             }
-            entry.command.fail(error, &self.section, self.key);
+            entry.command.fail(error, &self.layer, self.key);
             (entry.deadline, self.awaited) = (None, self.awaited - 1);
             if place >= self.sent {
                 self.entries.remove(place);
@@ -269,31 +265,5 @@ impl Queue {
 impl Entry {
     fn is_wanted(&self) -> bool {
         self.deadline.is_some() || self.debt.is_some()
-    }
-}
-
-/// Does nothing, once all that came before it is done.
-struct Barrier {
-    errors: mpsc::UnboundedSender<StoreError>,
-    now: Now,
-}
-
-impl Command for Barrier {
-    fn now(&self) -> Now {
-        self.now
-    }
-
-    fn write(&self, _: &mut Call, _: &mut Leases) {}
-
-    fn read(&mut self, _: &mut Reply<'_>, _: &mut Context<'_>) -> Result<(), Garbled> {
-        Ok(())
-    }
-
-    fn fail(&mut self, error: &StoreError, _: &Arc<Section>, _: Key) {
-        _ = self.errors.send(error.clone());
-    }
-
-    fn is_answered_here(&mut self, _: &Section, _: Key) -> bool {
-        true
     }
 }

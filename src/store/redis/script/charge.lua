@@ -23,9 +23,11 @@ function steps.charge(index)
     if state.latest > at then
       at, admitted, position = state.latest, count, 1
     else
-      local room, units = kind.room(limit, state, at), kind.units or cost
+      local room, units = kind.room(limit, state, at), kind.units or limit.cost or cost
       local is_short = room < units * count
-      if limit.shadow then
+      if limit.is_idle then
+        -- It is only reported on.
+      elseif limit.shadow then
         limit.is_spared = is_short
       elseif is_short then
         admitted = min(admitted, room < units and 0 or floor(room / units))
@@ -39,9 +41,9 @@ function steps.charge(index)
   for position = 1, limits do
     local limit = set[position]
     local kind, state, is_spared = limit.kind, limit.state, limit.is_spared
-    local is_charged = admitted > 0 and not is_spared
+    local is_charged, units = admitted > 0 and not is_spared and not limit.is_idle, limit.cost or cost
     if is_charged then
-      kind.commit(limit, state, at, (kind.units or cost) * admitted)
+      kind.commit(limit, state, at, (kind.units or units) * admitted)
       touch(limit, state)
     end
     if is_spared ~= nil then
@@ -49,7 +51,7 @@ function steps.charge(index)
     end
     if reports then
       output[last + 1], output[last + 2], output[last + 3] =
-        kind.report(limit, state, is_charged and admitted == count and 0 or cost)
+        kind.report(limit, state, is_charged and admitted == count and 0 or units)
       last = last + 3
     end
   end

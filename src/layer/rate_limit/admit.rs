@@ -1,0 +1,213 @@
+//! What a [`RateLimitLayer`](super::RateLimitLayer) does with a request on its way in.
+
+use std::{borrow::Cow, fmt, sync::Arc};
+
+use http::Request;
+
+use super::on_response::Charged;
+use crate::{
+    key::{
+        ClientAddr, Endpoint, Exemptions, NO_PEER_FIX, NoKey, RequestHead, Resolver, Source,
+        is_nested, peer_ip,
+    },
+    layer::future::{Pending, Step},
+    limiter::{Admitted, Allowance, CompiledPolicy, Engine, PlanRules, RuleSet},
+    reply::{Caller, Cause},
+    store::types::{Answer, Charge, Decision, Wait},
+    util::digest::KeyDigest,
+};
+
+type Read<T> = Option<Box<dyn Fn(RequestHead<'_>) -> T + Send + Sync>>;
+type ReadPlan = Option<Box<dyn Fn(RequestHead<'_>) -> Option<&str> + Send + Sync>>;
+
+/// The state that all of a Layer's services share.
+#[derive(Debug)]
+pub(super) struct RateLimit {
+    pub(super) engine: Arc<Engine>,
+    pub(super) key: Source,
+    pub(super) resolver: Option<Resolver>,
+    pub(super) exemptions: Exemptions,
+    pub(super) options: Options,
+}
+
+/// What a Layer reads from a request besides its key, and what it does with an admitted one.
+#[derive(Default)]
+pub(super) struct Options {
+    pub(super) plan: ReadPlan,
+    pub(super) cost: Read<u64>,
+    pub(super) billing_day: Read<Option<u8>>,
+    pub(super) keeps_charge: bool,
+    pub(super) exposes_allowance: bool,
+    pub(super) has_axum_route: bool,
+    pub(super) wants_usage: bool,
+}
+
+/// A charge that a remote store has decided.
+pub(super) struct Decided {
+    layer: Arc<RateLimit>,
+    set: Arc<RuleSet>,
+    charge: Charge,
+    decision: Decision,
+}
+
+impl RateLimit {
+    #[inline(always)]
+    pub(super) fn admit<B>(self: &Arc<Self>, request: &mut Request<B>) -> Step<Charged> {
+        let Self { engine, options, .. } = &**self;
+        let mut now = engine.now(None);
+        let key = match self.identify(RequestHead::of(request)) {
+            Ok(Some(key)) => key,
+            Ok(None) => return Step::Forward(None),
+            Err(reason) => return self.refuse_unidentified(reason, RequestHead::of(request)),
+        };
+        engine.policy.with(
+            #[inline(always)]
+            |policy| {
+                let head = RequestHead::of(request);
+                let Some(mut set) = self.plan(policy, head).rules(|| Some(Endpoint::of(head)))
+                else {
+                    return self.refuse_unidentified(NoKey::AmbiguousPath, head);
+                };
+                if set.rules.is_empty() {
+                    return Step::Forward(None);
+                }
+                if options.has_axum_route && is_nested(head) {
+                    set = Cow::Owned(Arc::new(set.refunded_on_404()));
+                }
+                let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
+                now.billing_day = options.billing_day.as_ref().and_then(|day| day(head));
+                let charge =
+                    Charge { key, cost, now, parts: engine.parts(policy, &set.rules, key, cost) };
+                match engine.charge(&set, &charge, options.wants_usage) {
+                    Answer::Now(ref decision) => self.conclude(&set, &charge, decision, request),
+                    Answer::Later(decision) => self.wait_for(decision, set.into_owned(), charge),
+                }
+            },
+        )
+    }
+
+    fn wait_for(
+        self: &Arc<Self>,
+        decision: Wait<Decision>,
+        set: Arc<RuleSet>,
+        charge: Charge,
+    ) -> Step<Charged> {
+        let layer = Arc::clone(self);
+        let answer =
+            Box::pin(async move { Ok(Decided { layer, set, charge, decision: decision.await }) });
+        Step::Wait(Pending { answer, keeps_service_ready: true })
+    }
+
+    /// Gives the handler what it has asked for, and says what to do with its response.
+    #[inline(always)]
+    fn conclude<B>(
+        &self,
+        set: &Arc<RuleSet>,
+        charge: &Charge,
+        decision: &Decision,
+        request: &mut Request<B>,
+    ) -> Step<Charged> {
+        let responder = &self.engine.responder;
+        let caller = || self.caller(RequestHead::of(request), Some(charge.key));
+        let admitted =
+            match self.engine.conclude(set, charge, decision, responder.needs_report(), caller) {
+                Ok(admitted) => admitted,
+                Err(refusal) => return Step::Refuse(refusal),
+            };
+        let extensions = request.extensions_mut();
+        if self.options.exposes_allowance
+            && let Some(allowance) = Allowance::tightest(&set.rules, decision)
+            && extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer))
+        {
+            extensions.insert(allowance);
+        }
+        let trio = match &admitted {
+            Admitted::Final { .. } => responder.headers.trio_on_admission(&set.rules, decision),
+            Admitted::Open(ledger) => {
+                if ledger.is_metered() {
+                    ledger.connect(extensions.get_or_insert_default());
+                }
+                None
+            }
+        };
+        Step::Forward(Some(Charged { admitted, trio, keeps_charge: self.options.keeps_charge }))
+    }
+
+    /// Returns `None` if the request is exempt.
+    #[inline(always)]
+    fn identify<'a>(&'a self, request: RequestHead<'a>) -> Result<Option<KeyDigest>, NoKey<'a>> {
+        if !self.exemptions.is_empty() && self.is_exempt(request)? {
+            return Ok(None);
+        }
+        self.key.with_value(request, |value| self.engine.digest(value)).map(Some)
+    }
+
+    #[inline]
+    fn plan<'a>(&self, policy: &'a CompiledPolicy, request: RequestHead<'_>) -> &'a PlanRules {
+        policy.plan(self.options.plan.as_ref().and_then(|plan| plan(request)))
+    }
+
+    fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, NoKey<'static>> {
+        if self.exemptions.covers_request(request) {
+            return Ok(true);
+        }
+        let Some(resolver) = self.resolver.as_ref().filter(|_| self.exemptions.has_addresses())
+        else {
+            return Ok(false);
+        };
+        let client = resolver.client(request).ok_or(NoKey::Miswired { fix: NO_PEER_FIX })?;
+        Ok(self.exemptions.covers_client(&client))
+    }
+
+    /// A request that no limit could refuse is not refused for its key either.
+    #[cold]
+    fn refuse_unidentified(&self, reason: NoKey<'_>, request: RequestHead<'_>) -> Step<Charged> {
+        let (has_limits, is_enforced) = self.engine.policy.with(|policy| {
+            let plan = self.plan(policy, request);
+            match plan.rules(|| Some(Endpoint::of(request))) {
+                Some(set) => (!set.rules.is_empty(), set.is_enforced()),
+                None => (true, plan.is_enforced()),
+            }
+        });
+        let responder = &self.engine.responder;
+        let cause = match reason {
+            NoKey::Miswired { fix } => {
+                if has_limits {
+                    responder.log.name_the_fix(fix);
+                }
+                Cause::Misconfigured
+            }
+            NoKey::AmbiguousPath => Cause::AmbiguousPath,
+            NoKey::Absent | NoKey::Conflict => Cause::ConflictingCredentials,
+        };
+        if !is_enforced {
+            return Step::Forward(None);
+        }
+        Step::Refuse(responder.refuse(
+            cause,
+            None,
+            self.caller(request, None),
+            self.engine.now(None).tick,
+        ))
+    }
+
+    fn caller(&self, request: RequestHead<'_>, key: Option<KeyDigest>) -> Caller {
+        let address = match &self.resolver {
+            Some(resolver) => resolver.client(request).map(|client| client.address),
+            None => peer_ip(request.extensions()).map(ClientAddr::from),
+        };
+        Caller { account: self.key.loggable(request), key, ..Caller::of(request, address) }
+    }
+}
+
+impl Decided {
+    pub(super) fn resume<B>(self, request: &mut Request<B>) -> Step<Charged> {
+        self.layer.conclude(&self.set, &self.charge, &self.decision, request)
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,123 @@
+//! A Layer's settings.
+
+use std::sync::Arc;
+
+use super::{RateLimit, RateLimitLayer, admit::Options};
+use crate::{
+    error::BuildError,
+    key::{ClientIp, Exemptions, Key, RequestHead},
+    limit::Limit,
+    limiter::{KeyOptions, Policy, Settings, shared_settings},
+    reply::{Headers, Replies},
+    store::Store,
+    util::clock::ManualClock,
+};
+
+/// Builds a [`RateLimitLayer`].
+#[derive(Debug)]
+#[must_use]
+pub struct RateLimitBuilder {
+    settings: Settings,
+    key: Key,
+    client_ip: Option<ClientIp>,
+    exemptions: Exemptions,
+    options: Options,
+}
+
+impl RateLimitBuilder {
+    pub(super) fn for_key(key: Key) -> Self {
+        let (settings, exemptions, options) = Default::default();
+        Self { settings, key, client_ip: None, exemptions, options }
+    }
+
+    shared_settings!();
+
+    /// Chooses each request's [`Plan`](crate::Plan) by name. `None`, or a name that the policy
+    /// does not have, gets the default plan.
+    pub fn plan_by(
+        mut self,
+        plan: impl Fn(RequestHead<'_>) -> Option<&str> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.plan = Some(Box::new(plan));
+        self
+    }
+
+    /// Says how many units each request is charged, under every limit but concurrency.
+    /// The default is 1.
+    pub fn cost_by(
+        mut self,
+        cost: impl Fn(RequestHead<'_>) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        self.options.cost = Some(Box::new(cost));
+        self
+    }
+
+    /// Gives each key its own billing day for monthly caps. With `None` the cap's own day holds,
+    /// and a day outside 1 to 31 is taken as the nearest.
+    pub fn billing_day_by(
+        mut self,
+        day: impl Fn(RequestHead<'_>) -> Option<u8> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.billing_day = Some(Box::new(day));
+        self
+    }
+
+    /// Lets requests for which `exempt` is true pass uncounted. Each call adds a predicate.
+    pub fn exempt(
+        mut self,
+        exempt: impl Fn(RequestHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.exemptions.add_predicate(exempt);
+        self
+    }
+
+    /// Lets clients in `ranges`, such as `10.0.0.0/8`, pass uncounted. It needs
+    /// [`client_ip`](Self::client_ip), unless the key has the client's address in it.
+    pub fn exempt_addresses(mut self, ranges: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.exemptions.add_addresses(ranges);
+        self
+    }
+
+    /// Says how to find the client's address, for exemptions and the log. The default is the
+    /// key's own [`ClientIp`]; with neither, the log has the peer's address.
+    pub fn client_ip(mut self, client_ip: ClientIp) -> Self {
+        self.client_ip = Some(client_ip);
+        self
+    }
+
+    /// Keeps the charge when an inner Layer refuses. Use it when this Layer shields expensive
+    /// work, such as auth, that runs before the inner Layer does.
+    pub fn keep_charge_on_inner_refusal(mut self) -> Self {
+        self.options.keeps_charge = true;
+        self
+    }
+
+    /// Gives handlers the caller's [`Allowance`](crate::Allowance) as a request extension: the
+    /// tightest among the Layers that have this set. Exempt requests have none.
+    pub fn expose_allowance(mut self) -> Self {
+        self.options.exposes_allowance = true;
+        self
+    }
+
+    /// Checks the settings and makes the Layer and its state.
+    pub fn build(self) -> Result<RateLimitLayer, BuildError> {
+        let key = self.key.build()?;
+        let engine = self.settings.build(KeyOptions {
+            source: Some(key.clone()),
+            ipv6_prefix: key.ipv6_prefix(),
+            are_loggable: key.is_loggable(),
+            can_choose_plans: self.options.plan.is_some(),
+        })?;
+        let resolver = self.client_ip.map(ClientIp::build).transpose()?.or(key.resolver().cloned());
+        let exemptions = self.exemptions.build()?;
+        if exemptions.has_addresses() && resolver.is_none() {
+            let problem = "say how to find the client's address with `.client_ip(..)`";
+            return Err(BuildError::new("exempt_addresses", problem));
+        }
+        let wants_usage = self.options.exposes_allowance || engine.responder.needs_usage();
+        let options = Options { has_axum_route: key.has_axum_route(), wants_usage, ..self.options };
+        Ok(RateLimitLayer {
+            shared: Arc::new(RateLimit { engine, key, resolver, exemptions, options }),
+        })
+    }
+}

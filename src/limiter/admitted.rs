@@ -1,0 +1,155 @@
+//! Charging a request, for a Layer and for the handle alike, and what is kept of an admission.
+
+use std::sync::Arc;
+
+use super::{
+    CompiledPolicy, ENGINES, Engine, RuleSet,
+    ledger::{Ending, OpenLedger},
+};
+use crate::{
+    limit::Moment,
+    reply::{Caller, Refusal, Report},
+    store::types::{Answer, Charge, Decision, Denied, Part, Rule},
+    util::{digest::KeyDigest, registry::Ticket, time::Tick},
+};
+
+/// A charge that went through, in a form that can give it back.
+#[derive(Debug)]
+pub(crate) enum Admitted {
+    /// Nothing more will happen to the charge unless it is cancelled. This holds no `Arc`, since
+    /// counting references would be a fifth of what a Layer adds to a request.
+    Final {
+        engine: Ticket,
+        set: u64,
+        key: KeyDigest,
+        cost: u64,
+        stamp: Tick,
+    },
+    Open(OpenLedger),
+}
+
+impl Engine {
+    /// Returns what a request asks of each of `rules`, if that is not the same for all.
+    #[inline]
+    pub(crate) fn parts(
+        &self,
+        policy: &CompiledPolicy,
+        rules: &[Rule],
+        key: KeyDigest,
+        cost: u64,
+    ) -> Option<Arc<[Part]>> {
+        if !policy.has_overrides {
+            return None;
+        }
+        let overrides = self.overrides.load();
+        let counts = Some(overrides.as_ref()?.of(key)).filter(|counts| !counts.is_empty())?;
+        let part = |rule: &Rule| {
+            let count = counts.iter().find(|(name, _)| *name == rule.name);
+            let algorithm = count.map_or_else(
+                || rule.algorithm.clone(),
+                |&(_, count)| rule.algorithm.with_count(count),
+            );
+            Part { key, cost: Some(rule.units(cost)), algorithm }
+        };
+        Some(rules.iter().map(part).collect())
+    }
+
+    /// The decision must go to [`conclude`](Self::conclude) as soon as it comes.
+    #[inline]
+    pub(crate) fn charge(
+        &self,
+        set: &RuleSet,
+        charge: &Charge,
+        wants_usage: bool,
+    ) -> Answer<Decision> {
+        self.store.charge(&set.rules, charge, wants_usage || set.has_shadows)
+    }
+
+    /// With `keeps_usage`, the admission has a ledger from which its headers can be written later.
+    #[inline(always)]
+    pub(crate) fn conclude(
+        self: &Arc<Self>,
+        set: &Arc<RuleSet>,
+        charge: &Charge,
+        decision: &Decision,
+        keeps_usage: bool,
+        caller: impl Fn() -> Caller,
+    ) -> Result<Admitted, Refusal> {
+        if decision.denied.is_some() {
+            return Err(self.refuse(set, charge, decision.clone(), caller()));
+        }
+        for (limit, rule) in set.rules.iter().enumerate() {
+            if decision.has_charged(limit) {
+                rule.decisions.admitted.increment(1);
+            }
+        }
+        Ok(match set.id.filter(|_| charge.parts.is_none() && !keeps_usage) {
+            Some(set) => Admitted::Final {
+                engine: self.ticket,
+                set,
+                key: charge.key,
+                cost: charge.cost,
+                stamp: decision.stamp.tick,
+            },
+            None => Admitted::Open(OpenLedger::new(self, set, charge, decision, &caller)),
+        })
+    }
+
+    #[cold]
+    pub(super) fn refuse(
+        &self,
+        set: &RuleSet,
+        charge: &Charge,
+        decision: Decision,
+        caller: Caller,
+    ) -> Refusal {
+        let report = Report::new(&set.rules, charge, decision);
+        self.responder.refuse_by_limit(report, set.plan.as_deref(), caller, charge.now.tick)
+    }
+
+    pub(super) fn note_shadow_hits(
+        &self,
+        set: &RuleSet,
+        decision: &Decision,
+        now: Tick,
+        caller: &dyn Fn() -> Caller,
+    ) {
+        for &Denied { limit, fit } in &decision.shadow_hits {
+            self.responder.note_shadow_hit(
+                &set.rules[limit],
+                fit,
+                set.plan.as_deref(),
+                &caller(),
+                now,
+            );
+        }
+    }
+}
+
+impl Admitted {
+    /// Returns its ledger, which a final charge gets only now. There is none if the limiter is gone.
+    #[cold]
+    pub(crate) fn into_ledger(self) -> Option<OpenLedger> {
+        match self {
+            Self::Open(ledger) => Some(ledger),
+            Self::Final { engine, set, key, cost, stamp } => {
+                let engine = ENGINES.get(engine)?;
+                let set = Arc::clone(engine.sets.read().get(&set)?);
+                let charge = Charge { key, cost, now: Moment::at(stamp), parts: None };
+                Some(OpenLedger::new(
+                    &engine,
+                    &set,
+                    &charge,
+                    &Decision::new(charge.now),
+                    &Caller::default,
+                ))
+            }
+        }
+    }
+
+    pub(crate) fn end(self, ending: Ending) {
+        if let Some(ledger) = self.into_ledger() {
+            ledger.set_ending(ending);
+        }
+    }
+}

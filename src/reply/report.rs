@@ -1,0 +1,49 @@
+//! How a key stood under a Layer's limits at one moment.
+
+use std::sync::Arc;
+
+use crate::{
+    limit::{Class, Fit},
+    store::types::{Charge, Decision, Rule},
+    util::time::Micros,
+};
+
+/// A decision, with the limits that it was about.
+#[derive(Clone)]
+pub(crate) struct Report {
+    pub(crate) rules: Arc<[Rule]>,
+    pub(super) charge: Charge,
+    pub(crate) decision: Decision,
+}
+
+impl Report {
+    pub(crate) fn new(rules: &Arc<[Rule]>, charge: &Charge, decision: Decision) -> Self {
+        Self { rules: Arc::clone(rules), charge: charge.clone(), decision }
+    }
+}
+
+impl Decision {
+    /// Returns the position of the limit that matters most to the caller.
+    ///
+    /// Free slots say nothing of how many requests can follow one another, so concurrency is
+    /// reported only when it refuses.
+    #[inline]
+    pub(crate) fn tightest(&self, rules: &[Rule]) -> Option<usize> {
+        let is_reported =
+            |&limit: &usize| !rules[limit].is_shadow && rules[limit].class != Class::Concurrency;
+        let tightest = || {
+            (0..self.usage.len()).filter(is_reported).min_by_key(|&limit| self.usage[limit].room())
+        };
+        self.denied.map(|denied| denied.limit).or_else(tightest)
+    }
+
+    /// Returns `None` where waiting cannot help.
+    #[inline]
+    pub(super) fn resets_in(&self, limit: usize) -> Option<Micros> {
+        match self.denied.filter(|denied| denied.limit == limit).map(|denied| denied.fit) {
+            Some(Fit::After(wait)) => Some(wait),
+            Some(_) => None,
+            None => self.usage[limit].rises_in(),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! A Layer's own part of a store, and all that it can ask of it.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use self::LayerBackend::*;
+#[cfg(feature = "redis")]
+use super::remote::RemoteLayer;
+use super::{Memory, MemoryStore, Store};
+use crate::{
+    error::{BuildError, StoreError, TopUpError, checked_name},
+    key::ClientAddr,
+    limit::{Access, Change, FailureRule, Usage},
+    store::types::{
+        Address, Adjustment, Answer, Charge, Decision, Lookup, RecordKind, Rule, TopUp,
+    },
+    util::{
+        clock::{Clock, ManualClock},
+        digest::KeyDigest,
+        time::{Micros, Now, Tick},
+    },
+};
+
+/// The builder settings that say where a Layer's state is and what time it is there.
+#[derive(Debug, Default)]
+pub(crate) struct StoreConfig {
+    pub(crate) name: Option<String>,
+    pub(crate) store: Option<Store>,
+    pub(crate) clock: Option<ManualClock>,
+}
+
+/// A store as one Layer sees it.
+#[derive(Debug)]
+pub(crate) struct LayerStore {
+    pub(crate) name: Option<String>,
+    pub(crate) store: Store,
+    /// Whether the user named the store, and so has chosen what a restart does to it.
+    pub(crate) is_store_chosen: bool,
+    pub(crate) clock: Clock,
+    /// The name, or for a Layer without one, something that no other Layer has.
+    id: String,
+    backend: LayerBackend,
+}
+
+#[derive(Debug)]
+enum LayerBackend {
+    Local(Arc<Memory>),
+    #[cfg(feature = "redis")]
+    Remote(Arc<RemoteLayer>),
+}
+
+impl StoreConfig {
+    pub(crate) fn build(self) -> Result<LayerStore, BuildError> {
+        let name = self.name.map(|name| checked_name("name", name)).transpose()?;
+        let is_store_chosen = self.store.is_some();
+        let store = self.store.unwrap_or_else(|| MemoryStore::new().into());
+        let clock = Clock::new(self.clock);
+        store.join(name.as_deref(), &clock)?;
+        let id = name.clone().unwrap_or_else(|| format!("#{}", rand::random::<u128>()));
+        let backend = match &store.0.backend {
+            #[cfg(feature = "redis")]
+            super::Backend::Remote(redis) => {
+                Remote(RemoteLayer::new(&redis.as_ref().map_err(Clone::clone)?.remote, &id, &clock))
+            }
+            _ => Local(Arc::clone(&store.0.memory)),
+        };
+        Ok(LayerStore { name, store, is_store_chosen, clock, id, backend })
+    }
+}
+
+impl LayerStore {
+    /// Returns the id that sets this Layer's `limit` apart from all other state.
+    pub(crate) fn id_of(&self, kind: RecordKind, limit: &str) -> KeyDigest {
+        self.digest(b'l', limit).marked(kind as u8)
+    }
+
+    /// No key has fields with these tags, so a caller cannot send one that cancels an id.
+    fn digest(&self, tag: u8, name: &str) -> KeyDigest {
+        let mut fields = self.store.digester().fields();
+        fields.add(b'L', self.id.as_bytes()).add(tag, name.as_bytes()).finish()
+    }
+
+    /// Charges all of the limits or none.
+    #[inline]
+    pub(crate) fn charge(
+        &self,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+        wants_usage: bool,
+    ) -> Answer<Decision> {
+        match &self.backend {
+            Local(memory) => Answer::Now(memory.charge(rules, charge, wants_usage)),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.charge(rules, charge, wants_usage),
+        }
+    }
+
+    /// It cannot wait, since it is called from `Drop`. What is asked of the key next sees its effect.
+    pub(crate) fn adjust(&self, rules: &Arc<[Rule]>, charge: &Charge, adjustments: &[Adjustment]) {
+        match &self.backend {
+            Local(memory) => memory.adjust(rules, charge, adjustments),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.adjust(rules, charge, adjustments),
+        }
+    }
+
+    pub(crate) async fn usage(
+        &self,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+    ) -> Result<SmallVec<[Usage; 2]>, StoreError> {
+        match &self.backend {
+            Local(memory) => Ok(memory.usage(rules, charge)),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.usage(rules, charge).await,
+        }
+    }
+
+    pub(crate) async fn reset(
+        &self,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+    ) -> Result<(), StoreError> {
+        match &self.backend {
+            Local(memory) => memory.reset(rules, charge),
+            #[cfg(feature = "redis")]
+            Remote(remote) => return remote.reset(rules, charge).await,
+        }
+        self.store.flush().await
+    }
+
+    /// Adds the charge's cost to the balance under the one rule, unless it has had the top-up `id`.
+    pub(crate) async fn top_up(
+        &self,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+        id: &str,
+    ) -> Result<TopUp, TopUpError> {
+        // An id holds for the whole Layer, so that a retry after a change of plan adds nothing either.
+        let receipt = self.digest(b'i', id);
+        let top_up = match &self.backend {
+            Local(memory) => {
+                memory.top_up(rules, charge, receipt.marked(RecordKind::TopUp as u8))?
+            }
+            #[cfg(feature = "redis")]
+            Remote(remote) => return remote.top_up(rules, charge, receipt).await,
+        };
+        self.store.flush().await?;
+        Ok(top_up)
+    }
+
+    /// Brings what [`access`](Self::access) knows of an address up to date.
+    #[inline]
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
+    pub(crate) fn look_up(&self, address: Address, rule: &FailureRule, now: Now) -> Answer<Lookup> {
+        match &self.backend {
+            Local(_) => Answer::Now(Lookup::Known),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.look_up(address, rule, now),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn access(&self, address: KeyDigest, rule: &FailureRule, now: Now) -> Access {
+        match &self.backend {
+            Local(memory) => memory.access(address, rule, now),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.access(address, rule, now),
+        }
+    }
+
+    /// [`access`](Self::access) knows of the failure at once. The cooldown that it earned, if any,
+    /// is returned, or else is given to `later` when a remote store has answered.
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
+    pub(crate) fn count_failure(
+        &self,
+        address: Address,
+        rule: &FailureRule,
+        admitted: Tick,
+        later: impl FnOnce(Option<Micros>) + Send + 'static,
+    ) -> Option<Micros> {
+        let now = self.clock.now();
+        match &self.backend {
+            Local(memory) => memory.change_record(address, rule, now, Change::Count { admitted }),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.count_failure(address, rule, now, admitted, Box::new(later)),
+        }
+    }
+
+    pub(crate) async fn change_record(
+        &self,
+        address: Address,
+        rule: &FailureRule,
+        now: Now,
+        change: Change,
+    ) -> Result<(), StoreError> {
+        match &self.backend {
+            Local(memory) => _ = memory.change_record(address, rule, now, change),
+            #[cfg(feature = "redis")]
+            Remote(remote) => {
+                return remote.order(address, rule, now, Some(change)).await.map(drop);
+            }
+        }
+        self.store.flush().await
+    }
+
+    /// Returns each locked address, with the time that its lock has left.
+    pub(crate) async fn locks(
+        &self,
+        rule: &FailureRule,
+    ) -> Result<Vec<(ClientAddr, Micros)>, StoreError> {
+        match &self.backend {
+            Local(memory) => Ok(memory.locks(rule, self.clock.now().tick)),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.locks(rule, |address| self.digest_of(address)).await,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn digest_of(&self, address: ClientAddr) -> KeyDigest {
+        // No caller's text is ever under a lockout's id, so the quicker form is safe.
+        address.with_bytes(|bytes| self.store.digester().text(bytes))
+    }
+}

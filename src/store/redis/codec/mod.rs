@@ -1,0 +1,370 @@
+//! The script's arguments and its reply, which are MessagePack since Lua reads and writes that in C.
+
+pub(super) mod ops;
+mod spec;
+
+use std::{sync::Arc, time::Duration};
+
+use redis::{Cmd, Value};
+use rmp::{
+    decode::MessageLen,
+    encode::{self, ByteBuf},
+};
+
+use self::spec::RuleSpec;
+use super::{
+    super::remote::{Key, Target},
+    Settings,
+};
+use crate::{
+    error::StoreError,
+    limit::{FailureRule, Moment},
+    util::{
+        clock::{Clock, unix_time},
+        time::{CENTURY, DAY, MINUTE, Micros, Now, SECOND, Tick, micros},
+    },
+};
+
+pub(super) const SCRIPT: &str = concat!(
+    include_str!("../script/base.lua"),
+    include_str!("../script/window.lua"),
+    include_str!("../script/bucket.lua"),
+    include_str!("../script/counters.lua"),
+    include_str!("../script/slots.lua"),
+    include_str!("../script/states.lua"),
+    include_str!("../script/charge.lua"),
+    include_str!("../script/steps.lua"),
+    include_str!("../script/journal.lua"),
+    include_str!("../script/main.lua"),
+);
+
+/// In every key's name. Change it with the meaning of anything that the script stores.
+pub(super) const FORMAT: &str = "1";
+
+/// How long Redis remembers an instance's last call about a key.
+pub(super) const JOURNAL_LIFE: Micros = DAY;
+
+/// A manual clock can go further, but Lua could not add a lock's length to it.
+const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
+
+const HOUR: Micros = 60 * MINUTE;
+
+/// Where things are in a key's part of the steps, which starts with one byte for the mode.
+const KEY_COUNT_AT: usize = 1;
+const LAST_INDEX_AT: usize = 6;
+const STEPS_AT: usize = 11;
+
+/// How the script is to treat one key's steps.
+#[derive(Clone, Copy)]
+pub(super) enum Mode {
+    Plain = 0,
+    /// They run at most once, and their answers are kept.
+    Journaled = 1,
+    /// There are none, but the number of a journaled call whose reply was lost.
+    Recovery = 2,
+}
+
+/// What a call says of the instance that makes it.
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    instance: u64,
+    lease: Duration,
+    /// The server's time, as far as is known.
+    date: Micros,
+    sets_the_time: bool,
+}
+
+impl Caller {
+    /// `skew` is what to add to this machine's date to get the server's.
+    pub(super) fn new(instance: u64, settings: &Settings, skew: i64) -> Self {
+        let date = unix_time().saturating_add_signed(skew);
+        Self { instance, lease: settings.lease, date, sets_the_time: settings.uses_own_clock }
+    }
+}
+
+/// One call of the script, as it is being written.
+pub(super) struct Call {
+    pub(super) number: u64,
+    caller: Caller,
+    has_manual_clock: bool,
+    tick: Option<Tick>,
+    keys: Vec<String>,
+    /// Each list of limits is written once, and known by its place.
+    set_ids: Vec<SetId>,
+    sets: ByteBuf,
+    steps: ByteBuf,
+    step_values: u32,
+    /// Where the last part of `steps` starts, and how many keys it is for.
+    last_part: (usize, u32),
+}
+
+#[derive(PartialEq)]
+enum SetId {
+    /// Lists are known by their addresses, which hold until the call is finished.
+    Limits {
+        rules: usize,
+        parts: Option<usize>,
+        only: Option<usize>,
+        billing_day: Option<u8>,
+        hour: u64,
+    },
+    Lockout(FailureRule),
+}
+
+impl Call {
+    pub(super) fn new(number: u64, caller: Caller) -> Self {
+        Self {
+            number,
+            caller,
+            has_manual_clock: false,
+            tick: None,
+            keys: Vec::new(),
+            set_ids: Vec::new(),
+            sets: open_array(),
+            steps: open_array(),
+            step_values: 0,
+            last_part: (0, 0),
+        }
+    }
+
+    /// Adds a key, with the steps that `write` adds. Keys in a row with the same steps share them.
+    pub(super) fn key(&mut self, name: String, mode: Mode, write: impl FnOnce(&mut Self)) {
+        self.keys.push(name);
+        let (start, values_before) = (self.steps.as_vec().len(), self.step_values);
+        self.number(mode as u64);
+        for _ in [KEY_COUNT_AT, LAST_INDEX_AT] {
+            let Ok(()) = encode::write_u32(&mut self.steps, 0);
+            self.step_values += 1;
+        }
+        write(self);
+
+        let (earlier, part) = self.steps.as_slice().split_at(start);
+        let (last_start, key_count) = &mut self.last_part;
+        let is_same = |last: &[u8]| last[0] == part[0] && last[STEPS_AT..] == part[STEPS_AT..];
+        if *key_count > 0 && is_same(&earlier[*last_start..]) {
+            self.steps.as_mut_vec().truncate(start);
+            (self.step_values, *key_count) = (values_before, *key_count + 1);
+        } else {
+            (*last_start, *key_count) = (start, 1);
+            fill_in(&mut self.steps, start + LAST_INDEX_AT, self.step_values);
+        }
+        fill_in(&mut self.steps, *last_start + KEY_COUNT_AT, *key_count);
+    }
+
+    pub(super) fn step(&mut self, name: &str) -> &mut Self {
+        self.text(name)
+    }
+
+    pub(super) fn number(&mut self, number: u64) -> &mut Self {
+        write_number(&mut self.steps, number);
+        self.step_values += 1;
+        self
+    }
+
+    pub(super) fn text(&mut self, text: &str) -> &mut Self {
+        write_text(&mut self.steps, text);
+        self.step_values += 1;
+        self
+    }
+
+    /// Makes the steps that follow run at the moment `made`, if `clock` is a manual one.
+    pub(super) fn set_time(&mut self, clock: &Clock, made: impl FnOnce() -> Now) {
+        if clock.is_manual() {
+            let made = made();
+            let Now { tick, unix } = manual_time(made);
+            (self.has_manual_clock, self.caller.date, self.tick) = (true, unix, Some(made.tick));
+            self.step("clock").number(tick.0).number(unix);
+        } else {
+            self.tick.get_or_insert_with(|| clock.now().tick);
+        }
+    }
+
+    /// When the next step will run, on the Layer's clock.
+    pub(super) fn tick(&self) -> Tick {
+        self.tick.unwrap_or_default()
+    }
+
+    /// Names all of the limits of `target`, or `only` one.
+    pub(super) fn limits(&mut self, target: &Target, only: Option<usize>) -> &mut Self {
+        let Target { rules, charge } = target;
+        // A cap's periods are worked out from an hour back, since the server's clock is not ours.
+        let (hour, billing_day) =
+            ((self.caller.date / HOUR).saturating_sub(1), charge.now.billing_day);
+        let from = Moment { unix: hour * HOUR, billing_day, ..Moment::default() };
+        let parts = charge.parts.as_ref().map(|parts| Arc::as_ptr(parts).addr());
+        let id = SetId::Limits { rules: Arc::as_ptr(rules).addr(), parts, only, billing_day, hour };
+        let specs = only.map_or(0..rules.len(), |limit| limit..limit + 1).map(|limit| {
+            let part = target.part(limit);
+            let mut spec = RuleSpec::of_limit(part, from);
+            spec.numbers
+                .extend(parts.map(|_| part.cost.map_or(("is_idle", 1), |cost| ("cost", cost))));
+            spec
+        });
+        self.set(id, specs)
+    }
+
+    pub(super) fn lockout(&mut self, rule: &FailureRule) -> &mut Self {
+        self.set(SetId::Lockout(*rule), RuleSpec::of_lockout(rule).into_iter())
+    }
+
+    fn set(&mut self, id: SetId, specs: impl ExactSizeIterator<Item = RuleSpec>) -> &mut Self {
+        let place = self.set_ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+            let Ok(_) = encode::write_array_len(&mut self.sets, specs.len() as u32);
+            for RuleSpec { field, kind, numbers } in specs {
+                write_table(&mut self.sets, &[("field", &field), ("kind", kind)], &numbers);
+            }
+            self.set_ids.push(id);
+            self.set_ids.len() - 1
+        });
+        self.number(place as u64 + 1)
+    }
+
+    /// `script` is the hash that the server knows it by.
+    pub(super) fn finish(mut self, script: &str) -> Cmd {
+        let Caller { instance, lease, sets_the_time, .. } = self.caller;
+        // Keys expire in real time, which goes on while a manual clock stands still.
+        let spare = if self.has_manual_clock { HOUR } else { 2 * SECOND };
+        let numbers = [
+            ("instance", instance),
+            ("number", self.number),
+            ("lease", micros(lease)),
+            ("spare", spare),
+            ("journal_life", JOURNAL_LIFE),
+            ("time", unix_time()),
+        ];
+        let mut heading = ByteBuf::new();
+        write_table(&mut heading, &[], &numbers[..numbers.len() - usize::from(!sets_the_time)]);
+        fill_in(&mut self.sets, 0, self.set_ids.len() as u32);
+        fill_in(&mut self.steps, 0, self.step_values);
+
+        let mut command = redis::cmd("EVALSHA");
+        command.arg(script).arg(self.keys.len()).arg(self.keys);
+        command.arg(heading.as_slice()).arg(self.sets.as_slice()).arg(self.steps.as_slice());
+        command
+    }
+}
+
+/// Returns the name of a Layer's `key` in Redis.
+pub(super) fn name_of(prefix: &str, layer: &str, key: Key) -> String {
+    with_tag(key, |tag| [prefix, ":", FORMAT, ":", layer, ":{", tag, "}"].concat())
+}
+
+/// Gives `read` the part of a key's name from which a cluster works out the slot.
+pub(super) fn with_tag<T>(key: Key, read: impl FnOnce(&str) -> T) -> T {
+    match key.digest {
+        Some(digest) => digest.with_hex(read),
+        None => read("locks"),
+    }
+}
+
+/// What the script takes a manual clock's reading to be.
+pub(super) fn manual_time(Now { tick, unix }: Now) -> Now {
+    Now { tick: tick.min(Tick(LAST_MOMENT)), unix: unix.min(LAST_MOMENT) }
+}
+
+/// An array whose length is filled in at the end.
+fn open_array() -> ByteBuf {
+    vec![rmp::Marker::Array32.to_u8(), 0, 0, 0, 0].into()
+}
+
+/// Sets the 32-bit number that follows the marker at `at`.
+fn fill_in(bytes: &mut ByteBuf, at: usize, number: u32) {
+    bytes.as_mut_vec()[at + 1..at + 5].copy_from_slice(&number.to_be_bytes());
+}
+
+fn write_table(bytes: &mut ByteBuf, texts: &[(&str, &str)], numbers: &[(&str, u64)]) {
+    let Ok(_) = encode::write_map_len(bytes, (texts.len() + numbers.len()) as u32);
+    for &(name, text) in texts {
+        write_text(bytes, name);
+        write_text(bytes, text);
+    }
+    for &(name, number) in numbers {
+        write_text(bytes, name);
+        write_number(bytes, number);
+    }
+}
+
+fn write_number(bytes: &mut ByteBuf, number: u64) {
+    let Ok(_) = encode::write_uint(bytes, number);
+}
+
+fn write_text(bytes: &mut ByteBuf, text: &str) {
+    let Ok(()) = encode::write_str(bytes, text);
+}
+
+/// The rest of a reply.
+pub(super) struct Reply<'a>(&'a [u8]);
+
+/// What the script says of one key.
+pub(super) enum Status<'a> {
+    /// The steps ran at this time, in this call or the lost one, and gave these answers.
+    Ran(Micros, Reply<'a>),
+    /// The lost call never ran, and now never will.
+    NotRun,
+    Failed(&'a str),
+}
+
+/// A reply that the script cannot have written from sound state.
+pub(super) struct Garbled;
+
+impl<'a> Reply<'a> {
+    /// Also gives the server's time.
+    pub(super) fn open(reply: &'a Value) -> Result<(Self, Micros), Garbled> {
+        let Value::BulkString(bytes) = reply else {
+            return Err(Garbled);
+        };
+        let mut bytes = bytes.as_slice();
+        rmp::decode::read_array_len(&mut bytes).map_err(|_| Garbled)?;
+        let mut reply = Self(bytes);
+        let time = reply.number()?;
+        Ok((reply, time))
+    }
+
+    pub(super) fn status(&mut self, server_time: Micros) -> Result<Status<'a>, Garbled> {
+        const STATUSES: u64 = 3;
+        if let Ok(cause) = self.text() {
+            return Ok(Status::Failed(cause));
+        }
+        let heading = self.number()?;
+        let mut answers = self.take(heading / STATUSES)?;
+        Ok(match heading % STATUSES {
+            0 => Status::Ran(server_time, answers),
+            1 => Status::NotRun,
+            _ => Status::Ran(answers.number()?, answers),
+        })
+    }
+
+    /// Splits off the next `count` values, whatever they are.
+    fn take(&mut self, count: u64) -> Result<Self, Garbled> {
+        let start = self.0;
+        for _ in 0..count {
+            let length = MessageLen::len_of(self.0).map_err(|_| Garbled)?;
+            self.0 = &self.0[length..];
+        }
+        Ok(Self(&start[..start.len() - self.0.len()]))
+    }
+
+    pub(super) fn number(&mut self) -> Result<u64, Garbled> {
+        rmp::decode::read_int(&mut self.0).map_err(|_| Garbled)
+    }
+
+    pub(super) fn numbers<const N: usize>(&mut self) -> Result<[u64; N], Garbled> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            *number = self.number()?;
+        }
+        Ok(numbers)
+    }
+
+    pub(super) fn text(&mut self) -> Result<&'a str, Garbled> {
+        let (text, rest) = rmp::decode::read_str_from_slice(self.0).map_err(|_| Garbled)?;
+        self.0 = rest;
+        Ok(text)
+    }
+}
+
+impl From<Garbled> for StoreError {
+    fn from(Garbled: Garbled) -> Self {
+        Self::new("Redis sent a reply that makes no sense")
+    }
+}

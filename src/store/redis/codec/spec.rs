@@ -1,0 +1,79 @@
+//! Limits as the script is told of them.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::{
+    limit::{Algorithm, Bucket, Cap, FailureRule, Moment, Slots, Window},
+    store::types::LimitPart,
+    util::time::{MINUTE, Micros},
+};
+
+/// A limit as a kind and numbers by name.
+pub(super) struct RuleSpec {
+    /// The name of its state, among the fields of a key's hash.
+    pub(super) field: String,
+    pub(super) kind: &'static str,
+    pub(super) numbers: SmallVec<[(&'static str, u64); 8]>,
+}
+
+impl RuleSpec {
+    /// A cap's spec holds for a day or more after `from`.
+    pub(super) fn of_limit(LimitPart { rule, algorithm, .. }: LimitPart<'_>, from: Moment) -> Self {
+        let (kind, mut numbers): (_, SmallVec<_>) = match algorithm {
+            Algorithm::Window(window) => ("window", window_numbers(window)),
+            &Algorithm::Bucket(Bucket { burst, parts_per_token, parts_per_micro, .. }) => (
+                "bucket",
+                smallvec![
+                    ("limit", burst),
+                    ("parts_per_token", parts_per_token),
+                    ("parts_per_micro", parts_per_micro)
+                ],
+            ),
+            Algorithm::Fixed(fixed) => {
+                ("fixed", smallvec![("limit", fixed.limit), ("length", fixed.length)])
+            }
+            Algorithm::Slots(Slots(limit)) => ("slots", smallvec![("limit", *limit)]),
+            Algorithm::Cap(cap) => {
+                let end = |unix| Micros::from(cap.end_minute(Moment { unix, ..from })) * MINUTE;
+                let first_end = end(from.unix);
+                let numbers = smallvec![
+                    ("limit", cap.limit),
+                    ("memory", Cap::MEMORY),
+                    ("from", from.unix),
+                    ("first_end", first_end),
+                    ("second_end", end(first_end)),
+                ];
+                ("cap", numbers)
+            }
+            Algorithm::Credits(_) => ("credits", smallvec![]),
+        };
+        numbers.extend(rule.is_shadow.then_some(("shadow", 1)));
+        let (name, shape) = (&*rule.name, &*rule.shape.name);
+        Self {
+            field: if name == shape { name.into() } else { [name, "/", shape].concat() },
+            kind,
+            numbers,
+        }
+    }
+
+    /// Returns the record of locks, and the window of failures.
+    pub(super) fn of_lockout(rule: &FailureRule) -> [Self; 2] {
+        let numbers = smallvec![
+            ("cooldown", rule.cooldown),
+            ("cap", rule.cap.unwrap_or(0)),
+            ("memory", rule.memory())
+        ];
+        [
+            Self { field: "lockout:locks".into(), kind: "locks", numbers },
+            Self {
+                field: "lockout:failures".into(),
+                kind: "window",
+                numbers: window_numbers(&rule.window),
+            },
+        ]
+    }
+}
+
+fn window_numbers(window: &Window) -> SmallVec<[(&'static str, u64); 8]> {
+    smallvec![("limit", window.limit), ("length", window.length), ("slack", window.slack.into())]
+}

@@ -1,0 +1,179 @@
+//! What the store has lately said of refused keys and of addresses, so that it need not be asked
+//! again at once, and so that they stay refused when it cannot be.
+
+use super::{Context, Key, Reading, RemoteLayer, Target};
+use crate::{
+    limit::{Class, Fit, Moment},
+    store::types::{Charge, Decision, Denied, LimitPart, Rule},
+    util::{
+        cache::{BoundedCache, Note},
+        digest::KeyDigest,
+        time::{MILLISECOND, MINUTE, Micros, Tick},
+    },
+};
+
+/// How long an answer is used again. It leaves a round trip's room within the promised 250 ms.
+const FRESH_FOR: Micros = 200 * MILLISECOND;
+
+/// How many readings a key keeps, besides those of its latest refusal.
+const OLDER_READINGS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Cache {
+    refusals: BoundedCache<Vec<Known>>,
+    addresses: BoundedCache<View>,
+}
+
+/// How a key stood under one limit.
+struct Known {
+    id: KeyDigest,
+    reading: Reading,
+    /// It is on the Layer's clock, and is `None` if more has been charged since.
+    asked: Option<Tick>,
+    /// It is on the store's clock.
+    answered: Tick,
+    offset: i64,
+}
+
+/// What the store last said of an address, on the Layer's clock.
+#[derive(Clone, Copy, Default)]
+pub(super) struct View {
+    /// It is `None` while a failure is on its way there.
+    pub(super) asked: Option<Tick>,
+    pub(super) locked_until: Tick,
+    pub(super) counted_from: Tick,
+    pub(super) failures: u64,
+    /// The failures that have been sent to the store, and that it has yet to answer for.
+    pub(super) unconfirmed: u64,
+    /// The end of the lock that was last put on the list, on the store's clock.
+    pub(super) listed: u64,
+}
+
+impl Cache {
+    /// Call this when this instance has charged more. The key is no less refused for that.
+    pub(super) fn mark_stale(&self, key: Key, part: LimitPart<'_>) {
+        self.refusals.with(key.id, |known| {
+            known.iter_mut().filter(|known| known.id == part.id()).for_each(|it| it.asked = None);
+        });
+    }
+
+    /// Call this when a key may no longer be refused.
+    pub(super) fn forget<'a>(&self, key: Key, parts: impl IntoIterator<Item = LimitPart<'a>>) {
+        self.refusals.with(key.id, |known| {
+            parts.into_iter().for_each(|part| known.retain(|known| known.id != part.id()));
+        });
+    }
+
+    #[inline]
+    pub(super) fn view(&self, key: Key) -> View {
+        self.addresses.with(key.id, |view| *view).unwrap_or_default()
+    }
+
+    pub(super) fn update_view(&self, key: Key, now: Tick, update: impl FnOnce(View) -> View) {
+        self.addresses.write(key.id, |older| {
+            let view = update(older.map_or_else(View::default, |older| older.value));
+            let counts_until =
+                now.plus(if view.failures + view.unconfirmed > 0 { MINUTE } else { 0 });
+            Note { matters_until: view.locked_until.max(counts_until), value: view }
+        });
+    }
+}
+
+impl View {
+    /// An address with failures is asked about each time, since its next may come on any instance.
+    pub(super) fn is_fresh(&self, now: Tick) -> bool {
+        self.failures == 0 && is_fresh(self.asked, now)
+    }
+}
+
+impl Context<'_> {
+    pub(super) fn note_refusal(
+        &self,
+        target: &Target,
+        readings: &[(Reading, bool)],
+        denied: Denied,
+        answered: Tick,
+    ) {
+        let (asked, offset) = (target.charge.now.tick, self.offset);
+        let until = match denied.fit {
+            Fit::After(wait) if target.rules[denied.limit].class == Class::Rate => asked.plus(wait),
+            _ => asked,
+        };
+        self.layer.remote.cache.refusals.write(self.key.id, |older| {
+            let mut note = older.unwrap_or(Note { matters_until: until, value: Vec::new() });
+            note.matters_until = note.matters_until.max(until);
+            let known = &mut note.value;
+            known.retain(|known| target.parts().all(|part| part.id() != known.id));
+            known.drain(..known.len().saturating_sub(OLDER_READINGS));
+            known.reserve_exact(readings.len());
+            for (part, &(reading, _)) in target.parts().zip(readings) {
+                known.push(Known { id: part.id(), reading, asked: Some(asked), answered, offset });
+            }
+            note
+        });
+    }
+}
+
+impl RemoteLayer {
+    /// Returns the refusal that the store would give, if all that it rests on is fresh.
+    pub(super) fn recall_refusal(
+        &self,
+        key: Key,
+        rules: &[Rule],
+        charge: &Charge,
+    ) -> Option<Decision> {
+        self.remote.cache.refusals.with(key.id, |known| {
+            let mut decision = Decision::new(charge.now);
+            for (limit, part) in charge.parts(rules).enumerate() {
+                let known =
+                    find(known, part).filter(|known| is_fresh(known.asked, charge.now.tick))?;
+                decision.stamp = known.on_store(self, charge.now);
+                known.reading.is_exact(part, decision.stamp).then_some(())?;
+                let (fit, usage) = known.reading.assess(part, decision.stamp);
+                decision.weigh(limit, part.rule, fit);
+                decision.usage.push(usage);
+            }
+            // Another instance may have freed a slot at any moment.
+            (rules[decision.denied?.limit].class != Class::Concurrency).then_some(decision)
+        })?
+    }
+
+    /// Adds to `decision` each rate limit that still refuses, however long ago the store said so.
+    pub(super) fn recall_rate_limits(
+        &self,
+        rules: &[Rule],
+        charge: &Charge,
+        decision: &mut Decision,
+    ) {
+        self.remote.cache.refusals.with(self.key(charge.key).id, |known| {
+            for (limit, part) in charge.parts(rules).enumerate() {
+                if let Some(known) = find(known, part)
+                    .filter(|_| part.rule.class == Class::Rate && !part.rule.is_shadow)
+                    && let (fit @ (Fit::After(_) | Fit::Never), usage) =
+                        known.reading.assess(part, known.on_store(self, charge.now))
+                {
+                    decision.weigh(limit, part.rule, fit);
+                    decision.usage[limit] = usage;
+                }
+            }
+        });
+    }
+}
+
+/// Whether the answer to a question from the moment `asked` still stands for the store.
+#[inline]
+fn is_fresh(asked: Option<Tick>, now: Tick) -> bool {
+    asked.is_some_and(|asked| (asked..asked.plus(FRESH_FOR)).contains(&now))
+}
+
+fn find<'a>(known: &'a [Known], part: LimitPart<'_>) -> Option<&'a Known> {
+    known.iter().find(|known| known.id == part.id() && known.reading.is_of(part))
+}
+
+impl Known {
+    fn on_store(&self, layer: &RemoteLayer, now: Moment) -> Moment {
+        let tick = now.tick.0.saturating_add_signed(self.offset);
+        let unix = if layer.clock.is_manual() { now.unix } else { tick };
+        Moment { tick: Tick(tick), unix, ..now }.not_before(self.answered)
+    }
+}

@@ -1,0 +1,188 @@
+//! A store that is somewhere else, and has to be waited for. Nothing here knows Redis.
+//!
+//! A [`RemoteLayer`] turns each question into an [`Op`], and hands it to a [`Link`]. Recent answers
+//! are kept in a [`cache`]. When the link has no answer, the [`outage`] policy gives one.
+
+mod adjust;
+mod cache;
+mod charge;
+mod lockout;
+mod op;
+mod outage;
+mod reading;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+
+use self::cache::Cache;
+pub use self::outage::Outage;
+pub(super) use self::{
+    lockout::{Record, Request},
+    op::{Action, Context, IfLost, Op, Pending, Respond, Target},
+    reading::Reading,
+};
+use super::Memory;
+use crate::{
+    error::{StoreError, TopUpError},
+    limit::Usage,
+    store::types::{Charge, Rule, TopUp, Wait},
+    util::{
+        clock::Clock,
+        digest::{Digester, KeyDigest},
+        metrics::{self, Counter},
+        time::Now,
+    },
+};
+
+/// Whatever carries operations to the store. A key's operations run in the order they were sent.
+pub(super) trait Link: Send + Sync {
+    /// Whether the store is not worth asking.
+    fn is_down(&self) -> bool;
+
+    fn send(&self, layer: &Arc<RemoteLayer>, key: Key, op: Op, patience: Patience);
+
+    /// Frees one of this instance's slots in the state with this `id`.
+    fn release(&self, key: Key, id: KeyDigest);
+
+    /// Waits until all that has been sent is done.
+    fn flush(&self) -> Wait<Result<(), StoreError>>;
+}
+
+/// How long an operation is waited for.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    /// Nobody waits, and it is kept until the store can take it.
+    None,
+    /// A request must hear within the deadline.
+    Request,
+    /// An operator or a job would rather wait for the first connection than fail.
+    Operator,
+}
+
+/// What all of a remote store's Layers have in common.
+pub(super) struct Remote {
+    pub(super) link: Box<dyn Link>,
+    pub(super) deadline: Duration,
+    outage: Outage,
+    instances: u64,
+    /// Counts what the store could not be asked about.
+    local: Arc<Memory>,
+    /// Anyone can work out a stored digest, so the tables here go by a secret hash of it.
+    scrambler: Digester,
+    cache: Cache,
+}
+
+/// One Layer's part of a remote store.
+pub(super) struct RemoteLayer {
+    pub(super) remote: Arc<Remote>,
+    pub(super) clock: Clock,
+    pub(super) name: String,
+    id: KeyDigest,
+    fallbacks: Counter,
+}
+
+/// One key of one Layer.
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    /// What the store knows it by. `None` is a lockout's list of addresses.
+    pub(super) digest: Option<KeyDigest>,
+    /// What this instance's tables know it by.
+    pub(super) id: KeyDigest,
+}
+
+impl Remote {
+    pub(super) fn new(
+        link: Box<dyn Link>,
+        deadline: Duration,
+        outage: Outage,
+        instances: u64,
+        local: Arc<Memory>,
+    ) -> Self {
+        local.set_can_persist(false);
+        Self {
+            link,
+            deadline,
+            outage,
+            instances,
+            local,
+            scrambler: Digester::random(),
+            cache: Cache::default(),
+        }
+    }
+}
+
+impl RemoteLayer {
+    pub(super) fn new(remote: &Arc<Remote>, name: &str, clock: &Clock) -> Arc<Self> {
+        let id = remote.scrambler.fields().add(b'L', name.as_bytes()).finish();
+        let fallbacks = metrics::fallbacks(name);
+        Arc::new(Self {
+            remote: Arc::clone(remote),
+            clock: clock.clone(),
+            name: name.into(),
+            id,
+            fallbacks,
+        })
+    }
+
+    pub(super) fn usage(
+        self: &Arc<Self>,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+    ) -> Pending<SmallVec<[Usage; 2]>> {
+        self.ask_about(rules, charge, Action::Usage)
+    }
+
+    pub(super) fn reset(self: &Arc<Self>, rules: &Arc<[Rule]>, charge: &Charge) -> Pending<()> {
+        self.remote.local.reset(rules, &self.local_share(rules, charge));
+        self.ask_about(rules, charge, Action::Reset)
+    }
+
+    pub(super) async fn top_up(
+        self: &Arc<Self>,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+        receipt: KeyDigest,
+    ) -> Result<TopUp, TopUpError> {
+        self.ask_about(rules, charge, |target, respond| Action::TopUp(target, receipt, respond))
+            .await?
+    }
+
+    fn ask_about<T>(
+        self: &Arc<Self>,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+        action: impl FnOnce(Target, Respond<T>) -> Action,
+    ) -> Pending<T> {
+        let action = |respond| action(Target::new(rules, charge), respond);
+        self.ask(self.key(charge.key), charge.now.into(), Patience::Operator, action)
+    }
+
+    fn ask<T>(
+        self: &Arc<Self>,
+        key: Key,
+        now: Now,
+        patience: Patience,
+        action: impl FnOnce(Respond<T>) -> Action,
+    ) -> Pending<T> {
+        let (respond, pending) = Respond::new();
+        self.send(key, now, patience, action(respond));
+        pending
+    }
+
+    fn send(self: &Arc<Self>, key: Key, now: Now, patience: Patience, action: Action) {
+        self.remote.link.send(self, key, Op { now, action }, patience);
+    }
+
+    #[inline]
+    fn key(&self, digest: KeyDigest) -> Key {
+        let scrambled = self.remote.scrambler.text(&digest.to_bits().to_le_bytes());
+        Key { digest: Some(digest), id: scrambled.with(self.id) }
+    }
+}
+
+impl fmt::Debug for RemoteLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RemoteLayer").field(&self.name).finish()
+    }
+}
