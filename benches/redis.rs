@@ -47,6 +47,8 @@ struct Row {
     keys: usize,
     in_flight: usize,
     is_cluster: bool,
+    /// Whether the callers are values in one key's scope.
+    is_scoped: bool,
 }
 
 /// Sends the request of the caller with this key, and checks that it is admitted.
@@ -55,13 +57,27 @@ type Contender = Rc<dyn Fn(&HeaderValue) -> LocalBoxFuture<'static, ()>>;
 #[tokio::main(flavor = "local")]
 async fn main() {
     let bucket = || TokenBucket::new(1_000, HOUR).burst(PLENTY).into();
+    let each_user = || TokenBucket::new(1_000, HOUR).burst(PLENTY).each("user");
     let window = || SlidingWindow::new(PLENTY, HOUR).into();
     let three = || vec![window(), bucket(), FixedWindow::new(PLENTY, HOUR).into()];
-    let row = |name, limits| Row { name, limits, keys: 10_000, in_flight: 256, is_cluster: false };
+    let row = |name, limits| Row {
+        name,
+        limits,
+        keys: 10_000,
+        in_flight: 256,
+        is_cluster: false,
+        is_scoped: false,
+    };
     let rows = [
         row("Window, bucket and fixed window", three()),
         row("Bucket", vec![bucket()]),
         Row { keys: 1, ..row("Bucket, one hot key", vec![bucket()]) },
+        Row { keys: 1_000_000, ..row("Bucket, 1,000,000 keys", vec![bucket()]) },
+        Row {
+            keys: 1_000_000,
+            is_scoped: true,
+            ..row("Bucket, 1,000,000 scope values of one key", vec![each_user().into()])
+        },
         row("Window", vec![window()]),
         row("Monthly cap", vec![UsageCap::monthly(PLENTY).into()]),
         row("Concurrency", vec![Concurrency::new(PLENTY).into()]),
@@ -113,7 +129,10 @@ async fn ours(row: &Row, server: &Server) -> Contender {
     };
     // So that nothing can be admitted but by Redis.
     let store = store.on_outage(Outage::RefuseAll).deadline(Duration::from_secs(10));
-    let builder = RateLimitLayer::builder(Key::header("x-api-key")).name("api").store(store);
+    let caller = Key::header("x-api-key");
+    let key = if row.is_scoped { Key::global() } else { caller.clone() };
+    let builder = RateLimitLayer::builder(key).name("api").store(store);
+    let builder = if row.is_scoped { builder.scope("user", caller) } else { builder };
     let layer =
         row.limits.iter().cloned().fold(builder, |it, limit| it.limit(limit)).build().unwrap();
     layer.limiter().store().ready().await.unwrap();

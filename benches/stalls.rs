@@ -13,6 +13,8 @@ const HOUR: Duration = Duration::from_secs(3_600);
 struct Scene {
     limiter: Limiter,
     clock: ManualClock,
+    /// Whether each number is a value in one key's scope, and not a key.
+    is_scoped: bool,
     /// In nanoseconds.
     times: Vec<u32>,
 }
@@ -21,7 +23,7 @@ impl Scene {
     fn new(limit: impl Into<Limit>, store: MemoryStore) -> Self {
         let clock = ManualClock::new();
         let limiter = Limiter::builder().limit(limit).clock(&clock).store(store).build().unwrap();
-        Self { limiter, clock, times: Vec::new() }
+        Self { limiter, clock, is_scoped: false, times: Vec::new() }
     }
 
     /// Returns how many were admitted.
@@ -29,7 +31,12 @@ impl Scene {
         let call = |&key: &u64| {
             self.clock.advance(pause);
             let start = Instant::now();
-            let is_admitted = self.limiter.check(key).now_or_never().unwrap().is_ok();
+            let permit = if self.is_scoped {
+                self.limiter.scope("user", key).check("org").now_or_never()
+            } else {
+                self.limiter.check(key).now_or_never()
+            };
+            let is_admitted = permit.unwrap().is_ok();
             self.times.push(start.elapsed().as_nanos() as u32);
             is_admitted
         };
@@ -41,6 +48,22 @@ fn growing() -> Scene {
     let mut scene = Scene::new(TokenBucket::new(10, HOUR), MemoryStore::new());
     assert_eq!(scene.call(0..1_900_000, Duration::ZERO), 1_900_000);
     scene
+}
+
+fn a_million(mut scene: Scene) -> Scene {
+    for _ in 0..2 {
+        assert_eq!(scene.call(0..1_000_000, Duration::ZERO), 1_000_000);
+    }
+    scene
+}
+
+fn many_keys() -> Scene {
+    a_million(Scene::new(TokenBucket::new(10, HOUR), MemoryStore::new()))
+}
+
+fn many_scope_values() -> Scene {
+    let scene = Scene::new(TokenBucket::new(10, HOUR).each("user"), MemoryStore::new());
+    a_million(Scene { is_scoped: true, ..scene })
 }
 
 fn evicting() -> Scene {
@@ -84,7 +107,9 @@ fn full_of_caps() -> Scene {
 }
 
 fn main() {
-    let scenes: [(_, fn() -> _); 5] = [
+    let scenes: [(_, fn() -> _); 7] = [
+        ("1,000,000 keys, twice each", many_keys),
+        ("1,000,000 scope values of one key, twice each", many_scope_values),
         ("Growing to 1,900,000 keys", growing),
         ("3,000,000 new keys into room for 2,000,000", evicting),
         ("1,500,000 windows with logs into 256 MiB", evicting_logs),

@@ -113,6 +113,7 @@ pub mod service {
 #[doc = include_str!("../docs/proxies.md")]
 #[doc = include_str!("../docs/redis.md")]
 #[doc = include_str!("../docs/replies.md")]
+#[doc = include_str!("../docs/scopes.md")]
 #[doc = include_str!("../docs/servers.md")]
 #[doc = include_str!("../docs/stores.md")]
 #[doc = include_str!("../docs/testing.md")]

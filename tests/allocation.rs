@@ -6,7 +6,9 @@ mod support;
 
 use allocation_counter::measure;
 use tower::{Layer, Service};
-use tower_quota::{Headers, Limit, Limiter, ManualClock, MemoryStore, SlidingWindow, TokenBucket};
+use tower_quota::{
+    Headers, Limit, Limiter, ManualClock, MemoryStore, Plan, Policy, SlidingWindow, TokenBucket,
+};
 
 use crate::support::*;
 
@@ -156,4 +158,38 @@ fn store_never_holds_more_than_it_reports_as_it_grows_and_shrinks() {
         clock.advance(SECOND);
         check(0);
     }
+}
+
+fn with_overrides(plan: &Plan, accounts: u64) -> Policy {
+    (0..accounts)
+        .fold(Policy::new(plan.clone()), |policy, key| policy.override_count(key, "hourly", 900))
+}
+
+#[test]
+fn accounts_with_overrides_keep_nothing_outside_the_store_for_the_routes_that_they_visit() {
+    let hourly = Plan::new().limit(SlidingWindow::new(1, HOUR).name("hourly"));
+    let routes: Vec<_> = (0..200).map(|route| format!("GET /{route}")).collect();
+    let per_route = || TokenBucket::new(900, HOUR).name("routes");
+    let plan = routes.iter().fold(hourly, |plan, route| plan.route(route, per_route()));
+    let limiter = Limiter::builder().policy(with_overrides(&plan, 200)).clock(&ManualClock::new());
+    let limiter = limiter.build().unwrap();
+    let taken = measure(|| {
+        for route in &routes {
+            (0..200_u64).for_each(|key| _ = at_once(limiter.route(route).check(key)).unwrap());
+        }
+    });
+    let stats = limiter.store().stats();
+    assert!(taken.bytes_current as usize <= stats.bytes + (16 << 10), "{taken:?} {stats:?}");
+}
+
+#[test]
+fn overrides_are_freed_when_they_are_replaced() {
+    let plan = Plan::new().limit(SlidingWindow::new(1, HOUR).name("hourly"));
+    let limiter = Limiter::builder().policy(with_overrides(&plan, 0)).build().unwrap();
+    let taken = measure(|| {
+        limiter.replace(with_overrides(&plan, 100_000)).unwrap();
+        assert!((0..5).all(|_| at_once(limiter.check(7_u64)).is_ok()));
+        limiter.replace(with_overrides(&plan, 0)).unwrap();
+    });
+    assert!(taken.bytes_max > 1 << 20 && taken.bytes_current < 16 << 10, "{taken:?}");
 }

@@ -4,7 +4,12 @@
 #[path = "behaviour/support/mod.rs"]
 mod support;
 
-use std::{cell::RefCell, io, sync::Once};
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    sync::{Once, mpsc},
+    thread,
+};
 
 use serde_json::{Value, json};
 use tower::Layer;
@@ -17,12 +22,17 @@ use crate::support::*;
 
 thread_local! {
     static LOG: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    /// What the log does before it takes this thread's next line.
+    static MISHAP: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) };
 }
 
 struct ThreadLog;
 
 impl io::Write for ThreadLog {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(mishap) = MISHAP.take() {
+            mishap();
+        }
         LOG.with_borrow_mut(|log| log.write(bytes))
     }
 
@@ -229,6 +239,49 @@ fn full_store_is_reported_once_a_minute() {
         assert!(matches!(&warnings[..], [warning] if warning.contains("max_keys")), "{warnings:?}");
         clock.advance(MINUTE);
     }
+}
+
+#[test]
+fn log_that_blocks_on_a_full_store_holds_up_only_that_request() {
+    let store = MemoryStore::new().max_keys(10);
+    let api = limited(limits(&ManualClock::new(), SlidingWindow::new(5_000, HOUR)).store(store));
+    let flood = |name| (0..500).filter(|n| api.status(keyed(format!("{name}-{n}"))) == 200).count();
+    let ((blocked, is_blocked), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    thread::scope(|threads| {
+        let slow = threads.spawn(|| {
+            MISHAP.set(Some(Box::new(move || {
+                blocked.send(()).unwrap();
+                released.recv_timeout(MINUTE).unwrap_err();
+            })));
+            events(|| _ = flood("slow"));
+        });
+        is_blocked.recv().unwrap();
+        assert_eq!((flood("other"), slow.is_finished()), (500, false));
+        drop(release);
+    });
+}
+
+#[test]
+fn log_that_panics_changes_no_answer() {
+    let clock = ManualClock::new();
+    let limits = limits(&clock, SlidingWindow::new(1, HOUR)).build().unwrap();
+    let api = (lockout(&clock, 1).build().unwrap(), limits).layer(Api::default());
+    for (key, status, is_logged) in
+        [("a", 200, false), ("a", 429, true), ("wrong", 401, true), ("b", 429, true)]
+    {
+        MISHAP.set(Some(Box::new(|| panic!("the log's pipe is closed"))));
+        events(|| assert_eq!(api.status(keyed(key)), status));
+        assert_eq!(MISHAP.take().is_none(), is_logged);
+    }
+}
+
+#[test]
+fn unknown_unit_on_a_meter_is_an_error_that_names_it() {
+    let limiter =
+        limiter(&ManualClock::new(), SlidingWindow::new(9, HOUR).unit("tokens").metered());
+    let add = || at_once(limiter.check("a")).unwrap().meter().unit("token").add(5);
+    let errors = messages_at("ERROR", &events(add));
+    assert!(matches!(&errors[..], [error] if error.contains("\"token\"")), "{errors:?}");
 }
 
 #[test]

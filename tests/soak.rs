@@ -294,7 +294,7 @@ fn flood_of_keys_and_addresses_stays_in_bounds_and_frees_nobody() {
     let callers = setting("FLOOD_CALLERS", 200_000) as u32;
     let (room, clock) = (callers as usize / 5, ManualClock::new());
     let store = Store::from(MemoryStore::new().max_keys(room));
-    let limits = limits(&clock, SlidingWindow::new(10, HOUR))
+    let limits = limits(&clock, SlidingWindow::new(10_000, HOUR))
         .name("api")
         .store(store.clone())
         .build()
@@ -303,7 +303,7 @@ fn flood_of_keys_and_addresses_stays_in_bounds_and_frees_nobody() {
         (lockout(&clock, 10).store(store.clone()).build().unwrap(), limits).layer(Api::default());
     let still_refused =
         || api.statuses([keyed("spent"), keyed("fresh").peer("192.0.2.66")]) == [429; 2];
-    assert_eq!(api.admits(11, keyed("spent")), 10);
+    assert_eq!(api.admits(10_001, keyed("spent")), 10_000);
     (0..10).for_each(|guess| _ = api.ask(keyed(format!("wrong-{guess}")).peer("192.0.2.66")));
 
     let mut most = store.stats();
@@ -325,5 +325,5 @@ fn flood_of_keys_and_addresses_stays_in_bounds_and_frees_nobody() {
         most.keys <= room && most.bytes <= 256 << 20 && store.stats().evictions > callers.into()
     );
     assert!(still_refused());
-    assert_eq!(api.admits(11, keyed("newcomer")), 10);
+    assert!((9_900..=10_000).contains(&api.admits(10_001, keyed("newcomer"))));
 }

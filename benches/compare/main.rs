@@ -100,6 +100,7 @@ fn main() {
         ("Monthly cap, metered: reserve, add and settle", &|| paid::metered(callers)),
         ("Credits", &|| paid::credits(callers)),
         ("Bucket, cost from the request", &|| paid::cost(callers)),
+        ("Three buckets, in two scopes and two units", &|| paid::scopes(callers)),
         ("Bucket, one of 100 plans", &|| paid::plans(callers)),
         ("Bucket, after the policy is replaced", &|| paid::replaced(callers)),
         ("Fixed window, one of 500 routes", &|| paid::routes(callers)),

@@ -44,6 +44,19 @@ pub(crate) fn cost(callers: &Callers) -> Row {
     )
 }
 
+/// Three limits, in two scopes and two units, as the manual sets them up.
+pub(crate) fn scopes(callers: &Callers) -> Row {
+    let bucket = || tower_quota::TokenBucket::new(PLENTY.into(), HOUR);
+    let layer = builder()
+        .scope("host", Key::header("host"))
+        .scope("agent", Key::header("user-agent"))
+        .unit("tokens", |request| request.headers().len() as u64)
+        .limit(bucket().each("host"))
+        .limit(bucket().each("host").each("agent"))
+        .limit(bucket().each("host").unit("tokens"));
+    alone(layer.build().unwrap(), callers, 0)
+}
+
 pub(crate) fn credits(callers: &Callers) -> Row {
     let layer = builder().limit(Credits::new()).build().unwrap();
     for key in callers.keys() {

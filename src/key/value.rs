@@ -105,6 +105,18 @@ impl<'a> KeyValue<'a> {
         }
     }
 
+    /// No key has a field with this tag, so a caller cannot send one that cancels a scope.
+    pub(crate) fn digest_in_scope(
+        &self,
+        scope: &str,
+        digester: &Digester,
+        ipv6_prefix: u8,
+    ) -> KeyDigest {
+        let mut fields = digester.fields();
+        self.add_to(fields.add(b'S', scope.as_bytes()), ipv6_prefix);
+        fields.finish()
+    }
+
     fn digest_other(&self, digester: &Digester, ipv6_prefix: u8) -> KeyDigest {
         self.with_text(|text| digester.text(text)).unwrap_or_else(|| {
             let mut fields = digester.fields();

@@ -8,6 +8,8 @@ use crate::error::BuildError;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) name: Option<String>,
+    pub(crate) scopes: Vec<String>,
+    pub(crate) unit: Option<String>,
     pub(crate) is_shadow: bool,
     pub(crate) is_metered: bool,
     pub(crate) refund_on: Option<Vec<u16>>,
@@ -25,9 +27,15 @@ macro_rules! kinds {
         }
 
         impl Limit {
-            pub(crate) fn checked(&self) -> Result<((Algorithm, Shape), &Options), BuildError> {
+            pub(crate) fn options(&self) -> &Options {
                 match &self.0 {
-                    $(Kind::$kind(limit) => Ok((limit.checked()?, &limit.options))),*
+                    $(Kind::$kind(limit) => &limit.options),*
+                }
+            }
+
+            pub(crate) fn checked(&self) -> Result<(Algorithm, Shape), BuildError> {
+                match &self.0 {
+                    $(Kind::$kind(limit) => limit.checked()),*
                 }
             }
         }
@@ -45,6 +53,15 @@ macro_rules! kinds {
                 /// Limits of one name, kind and period share their usage, across routes and plans.
                 pub fn name(mut self, name: impl Into<String>) -> Self {
                     self.options.name = Some(name.into());
+                    self
+                }
+
+                /// Counts apart for each value of `scope` within the key, such as each model. Call it
+                /// again to count for each combination of several.
+                ///
+                /// A Layer declares its scopes with [`scope`](crate::RateLimitBuilder::scope).
+                pub fn each(mut self, scope: impl Into<String>) -> Self {
+                    self.options.scopes.push(scope.into());
                     self
                 }
 
@@ -70,6 +87,14 @@ kinds!(
 macro_rules! costed_kinds {
     ($($kind:ident $default_refunds:literal),*) => {$(
         impl $kind {
+            /// Counts in `unit`, such as tokens, and not in requests.
+            ///
+            /// A Layer declares its units with [`unit`](crate::RateLimitBuilder::unit).
+            pub fn unit(mut self, unit: impl Into<String>) -> Self {
+                self.options.unit = Some(unit.into());
+                self
+            }
+
             /// Lets the handler say what a request costs, through a [`Meter`](crate::Meter).
             pub fn metered(mut self) -> Self {
                 self.options.is_metered = true;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::{
-    CompiledPolicy, ENGINES, Engine, RuleSet,
+    ENGINES, Engine, RuleSet,
     ledger::{Ending, OpenLedger},
 };
 use crate::{
     limit::Moment,
     reply::{Caller, Refusal, Report},
-    store::types::{Answer, Charge, Decision, Denied, Part, Rule},
+    store::types::{Answer, Charge, Decision, Denied},
     util::{digest::KeyDigest, registry::Ticket, time::Tick},
 };
 
@@ -29,31 +29,6 @@ pub(crate) enum Admitted {
 }
 
 impl Engine {
-    /// Returns what a request asks of each of `rules`, if that is not the same for all.
-    #[inline]
-    pub(crate) fn parts(
-        &self,
-        policy: &CompiledPolicy,
-        rules: &[Rule],
-        key: KeyDigest,
-        cost: u64,
-    ) -> Option<Arc<[Part]>> {
-        if !policy.has_overrides {
-            return None;
-        }
-        let overrides = self.overrides.load();
-        let counts = Some(overrides.as_ref()?.of(key)).filter(|counts| !counts.is_empty())?;
-        let part = |rule: &Rule| {
-            let count = counts.iter().find(|(name, _)| *name == rule.name);
-            let algorithm = count.map_or_else(
-                || rule.algorithm.clone(),
-                |&(_, count)| rule.algorithm.with_count(count),
-            );
-            Part { key, cost: Some(rule.units(cost)), algorithm }
-        };
-        Some(rules.iter().map(part).collect())
-    }
-
     /// The decision must go to [`conclude`](Self::conclude) as soon as it comes.
     #[inline]
     pub(crate) fn charge(
@@ -62,6 +37,9 @@ impl Engine {
         charge: &Charge,
         wants_usage: bool,
     ) -> Answer<Decision> {
+        if set.rules.is_empty() {
+            return Answer::Now(Decision::new(charge.now));
+        }
         self.store.charge(&set.rules, charge, wants_usage || set.has_shadows)
     }
 

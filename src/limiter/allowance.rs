@@ -10,7 +10,7 @@ use crate::{
 /// Where a key stood under one limit when it was read.
 ///
 /// [`Limiter::usage`](crate::Limiter::usage) returns these. A Layer built with `expose_allowance`
-/// gives handlers the tightest one as a request extension.
+/// gives handlers the tightest one as a request extension, and `headers_with` is given them all.
 #[derive(Clone)]
 pub struct Allowance {
     rules: Arc<[Rule]>,
@@ -30,6 +30,11 @@ impl Allowance {
     /// The limit's name.
     pub fn name(&self) -> &str {
         &self.rules[self.limit].name
+    }
+
+    /// The unit that the limit counts in, or `None` if it counts requests.
+    pub fn unit(&self) -> Option<&str> {
+        self.rules[self.limit].unit_name()
     }
 
     /// The whole allowance: a limit or cap, a bucket's burst, or the credits that the key had just

@@ -18,6 +18,7 @@ pub(crate) struct Settings {
     pub(crate) limits: Plan,
     pub(crate) policy: Option<Policy>,
     pub(crate) headers: Headers,
+    pub(crate) custom_headers: CustomHeaders,
     pub(crate) replies: Replies,
     pub(crate) store: StoreConfig,
 }
@@ -40,6 +41,18 @@ macro_rules! shared_settings {
         /// Chooses the rate-limit headers. The default is `X-RateLimit-*` on every response.
         pub fn headers(mut self, headers: Headers) -> Self {
             self.settings.headers = headers;
+            self
+        }
+
+        /// Adds headers of your own, to admissions and refusals alike. `write` sees how the key stands
+        /// under each of the request's limits, except those in shadow mode.
+        ///
+        /// The [built-in headers](Self::headers) are sent too, unless you turn them off.
+        pub fn headers_with(
+            mut self,
+            write: impl Fn(&[Allowance], &mut http::HeaderMap) + Send + Sync + 'static,
+        ) -> Self {
+            self.settings.custom_headers.0 = Some(Box::new(write));
             self
         }
 
@@ -74,7 +87,8 @@ use crate::{
     error::BuildError,
     key::DEFAULT_IPV6_PREFIX,
     limit::Limit,
-    reply::{Headers, Replies, Responder},
+    limiter::Allowance,
+    reply::{CustomHeaders, Headers, Replies, Responder},
     store::{Store, StoreConfig},
     util::clock::ManualClock,
 };
@@ -90,8 +104,14 @@ impl LimiterBuilder {
     /// Checks the settings and makes the limiter.
     pub fn build(self) -> Result<Limiter, BuildError> {
         let (ipv6_prefix, are_loggable) = (DEFAULT_IPV6_PREFIX, self.keys_are_loggable);
-        let options =
-            KeyOptions { source: None, ipv6_prefix, are_loggable, can_choose_plans: true };
+        let options = KeyOptions {
+            source: None,
+            dimensions: None,
+            scope_prefixes: Vec::new(),
+            ipv6_prefix,
+            are_loggable,
+            can_choose_plans: true,
+        };
         self.settings.build(options).map(Limiter::new)
     }
 }
@@ -103,7 +123,8 @@ impl Settings {
             return Err(BuildError::new("policy", problem));
         }
         let store = self.store.build()?;
-        let responder = Responder::new(store.name.clone(), self.headers, self.replies)?;
+        let responder =
+            Responder::new(store.name.clone(), self.headers, self.custom_headers, self.replies)?;
         Engine::new(
             store,
             responder,

@@ -11,11 +11,15 @@ use std::{
 
 use hashbrown::HashMap;
 
-use super::{Engine, Plan, Policy, RuleSet, rule};
+use super::{
+    Dimensions, Engine, Plan, Policy, RuleSet,
+    rule::{Compiler, header_unit},
+};
 use crate::{
     error::BuildError,
     key::{Certainty, Endpoint, Route, RouteTable},
     store::types::Rule,
+    util::log,
 };
 
 /// The plans of one policy. Threads keep it for a while, so it holds no store.
@@ -23,6 +27,7 @@ use crate::{
 pub(crate) struct CompiledPolicy {
     default: PlanRules,
     plans: HashMap<String, PlanRules>,
+    pub(super) dimensions: Dimensions,
     pub(super) has_overrides: bool,
     has_named_unknown_plan: AtomicBool,
     layer: Option<String>,
@@ -50,7 +55,20 @@ impl CompiledPolicy {
             let problem = "it has plans, but the Layer has no `.plan_by(..)` to choose one";
             return Err(BuildError::new("policy", problem));
         }
-        let compile = |name: Option<&str>, plan| PlanRules::new(name.map(Arc::from), plan, engine);
+        let declared = engine.key_options.dimensions.clone();
+        let dimensions = declared.map_or_else(|| Dimensions::named_in(&policy), Ok)?;
+        // A handler may name a unit that only another plan meters, and a meter must know it all the same.
+        let is_metered = policy.limits().any(|limit| limit.options().is_metered);
+        let meter_units =
+            (is_metered && !dimensions.units.is_empty()).then(|| dimensions.units[..].into());
+        let compile = |name: Option<&str>, plan: Plan| {
+            let compiler = Compiler {
+                store: &engine.store,
+                dimensions: &dimensions,
+                header_unit: header_unit(&plan),
+            };
+            PlanRules::new(name.map(Arc::from), &plan, &compiler, &meter_units)
+        };
         let default = compile(None, policy.default).map_err(|error| match policy.plans.len() {
             0 => error,
             _ => error.within(format_args!("the default plan")),
@@ -66,10 +84,22 @@ impl CompiledPolicy {
             }
             plans.insert(name, rules);
         }
+        let mut units = HashMap::new();
+        if let Some(rule) =
+            all.iter().find(|rule| *units.entry(rule.id).or_insert(&rule.unit) != &rule.unit)
+        {
+            let problem = format!(
+                "two limits called {:?} share their usage but differ in unit; give one another `name`",
+                rule.name
+            );
+            return Err(BuildError::new("unit", problem));
+        }
+        drop(units);
         let (layer, has_named_unknown_plan) = (engine.store.name.clone(), AtomicBool::new(false));
         Ok(Self {
             default,
             plans,
+            dimensions,
             has_overrides,
             has_named_unknown_plan,
             layer,
@@ -89,7 +119,9 @@ impl CompiledPolicy {
             && !self.has_named_unknown_plan.swap(true, Relaxed)
         {
             let (layer, plan) = (&self.layer, plan.get(..64).unwrap_or(plan));
-            tracing::warn!(target: "tower_quota", layer, plan, "the policy has no such plan, so the default applies");
+            log::guard(
+                || tracing::warn!(target: "tower_quota", layer, plan, "the policy has no such plan, so the default applies"),
+            );
         }
         None
     }
@@ -101,31 +133,40 @@ impl CompiledPolicy {
 }
 
 impl PlanRules {
-    fn new(name: Option<Arc<str>>, plan: Plan, engine: &Engine) -> Result<Self, BuildError> {
+    fn new(
+        name: Option<Arc<str>>,
+        plan: &Plan,
+        compiler: &Compiler<'_>,
+        meter_units: &Option<Arc<[Arc<str>]>>,
+    ) -> Result<Self, BuildError> {
         if plan.limits.is_empty() && plan.routes.is_empty() && !plan.is_unlimited {
             let problem = "there is none; add one with `.limit(..)`, or use `Plan::unlimited()`";
             return Err(BuildError::new("limit", problem));
         }
-        let compile = |limit, route: Option<&Route>| rule::compile(limit, route, &engine.store);
-        let base =
-            plan.limits.iter().map(|limit| compile(limit, None)).collect::<Result<Vec<_>, _>>()?;
+        let set_of = |rules| RuleSet::new(rules, name.clone(), meter_units.clone());
+        let base = plan
+            .limits
+            .iter()
+            .map(|limit| compiler.compile(limit, None))
+            .collect::<Result<Vec<_>, _>>()?;
         let mut all = base.clone();
 
         let mut by_route = BTreeMap::<Route, Vec<Rule>>::new();
         for (text, limit) in &plan.routes {
             let route = Route::parse("route", text)?;
-            let rule = compile(limit, Some(&route))
+            let rule = compiler
+                .compile(limit, Some(&route))
                 .map_err(|error| error.within(format_args!("route {text:?}")))?;
             all.push(rule.clone());
             by_route.entry(route).or_insert_with(|| base.clone()).push(rule);
         }
         let mut routes = None;
         for (route, rules) in by_route {
-            let set = RuleSet::new(rules, name.clone())
-                .map_err(|error| error.within(format_args!("route \"{route}\"")))?;
+            let set =
+                set_of(rules).map_err(|error| error.within(format_args!("route \"{route}\"")))?;
             routes.get_or_insert_with(RouteTable::new).insert("route", &route, Arc::new(set))?;
         }
-        Ok(Self { base: Arc::new(RuleSet::new(base, name)?), routes, all: distinct(all) })
+        Ok(Self { base: Arc::new(set_of(base)?), routes, all: distinct(all) })
     }
 
     /// Returns `None` if the path can be read in too many ways, or as routes with different balances.
@@ -152,6 +193,6 @@ impl PlanRules {
 
 fn distinct(mut rules: Vec<Rule>) -> Arc<[Rule]> {
     let mut seen = HashSet::new();
-    rules.retain(|rule| seen.insert(rule.id));
+    rules.retain(|rule| seen.insert((rule.id, rule.scopes, rule.unit.as_ref().map(|unit| unit.0))));
     rules.into()
 }

@@ -2,11 +2,14 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use super::{Allowance, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet};
+use super::{
+    Allowance, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet, choices::Choices,
+};
 use crate::{
     error::{BuildError, StoreError, TopUpError},
-    key::{Endpoint, KeyValue},
+    key::{DEFAULT_IPV6_PREFIX, Endpoint, KeyValue},
     limit::Class,
+    limiter::KeyOptions,
     reply::{Caller, Refusal},
     store::{
         Store,
@@ -36,9 +39,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Limiter {
     engine: Arc<Engine>,
-    plan: Option<Box<str>>,
-    route: Option<Box<str>>,
-    billing_day: Option<u8>,
+    choices: Choices,
 }
 
 impl Limiter {
@@ -50,28 +51,57 @@ impl Limiter {
     /// A handle that applies the plan called `name`, or the default if there is no such plan.
     #[must_use]
     pub fn plan(&self, name: &str) -> Self {
-        Self { plan: Some(name.into()), ..self.clone() }
+        self.with(|choices| choices.plan = Some(name.into()))
     }
 
     /// A handle that also applies the limits of `route`, such as `GET /users/{id}`.
     #[must_use]
     pub fn route(&self, route: &str) -> Self {
-        Self { route: Some(route.into()), ..self.clone() }
+        self.with(|choices| choices.route = Some(route.into()))
     }
 
     /// A handle for keys whose months start on `day`. A day outside 1 to 31 is taken as the nearest.
     #[must_use]
     pub fn billing_day(&self, day: u8) -> Self {
-        Self { billing_day: Some(day), ..self.clone() }
+        self.with(|choices| choices.billing_day = Some(day))
     }
 
-    /// Charges `key` one unit under every limit, or refuses and charges nothing.
+    /// A handle for work that has this `value` in `scope`, such as one model.
+    ///
+    /// Work that is given no value for a scope shares one allowance, as requests without one do.
+    #[must_use]
+    pub fn scope<'a>(&self, scope: &str, value: impl Into<KeyValue<'a>>) -> Self {
+        let KeyOptions { dimensions, scope_prefixes, .. } = &self.engine.key_options;
+        let declared =
+            dimensions.as_ref().and_then(|it| it.scopes.iter().position(|name| **name == *scope));
+        let prefix = declared.map_or(DEFAULT_IPV6_PREFIX, |position| scope_prefixes[position]);
+        let digest = self.engine.scope_digest(scope, &value.into(), prefix);
+        self.with(|choices| choices.scopes.set(scope, digest))
+    }
+
+    /// A handle for work that costs so much in `unit`. Without this, work costs 1 in each named unit.
+    #[must_use]
+    pub fn cost(&self, unit: &str, cost: u64) -> Self {
+        self.with(|choices| choices.costs.set(unit, cost))
+    }
+
+    /// A handle that gives the limit called `limit` this `count`, whatever the policy says.
+    #[must_use]
+    pub fn count(&self, limit: &str, count: u64) -> Self {
+        self.with(|choices| choices.counts.set(limit, count))
+    }
+
+    /// Charges `key` for one request under every limit, or refuses and charges nothing.
+    ///
+    /// A scope, unit or limit that the policy does not have is refused as
+    /// [`Misconfigured`](crate::Cause::Misconfigured), and the refusal's message names it.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
         self.charge(key.into(), 1).get().await
     }
 
-    /// Charges `key` `cost` units under every limit, or refuses and charges nothing.
+    /// Does as [`check`](Self::check) does, for `cost` requests. Named units keep their own
+    /// [`cost`](Self::cost).
     #[inline]
     pub async fn check_n<'a>(
         &self,
@@ -91,8 +121,8 @@ impl Limiter {
             let rules =
                 self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.plan(None).all));
             let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            (rules, charge)
-        });
+            charge.map(|charge| (rules, charge)).map_err(StoreError::invalid_input)
+        })?;
         let usage = self.engine.store.usage(&rules, &charge).await?;
         Ok(usage
             .into_iter()
@@ -102,13 +132,14 @@ impl Limiter {
     }
 
     /// Forgives what `key` has used under the chosen plan or route, or with neither, under all.
-    /// Credits and held slots stay as they are.
+    /// Credits and held slots stay as they are. A limit with scopes is reset only for the values that
+    /// this handle has.
     pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
         let (rules, charge) = self.engine.policy.with(|policy| {
             let rules = self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.all));
             let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            (rules, charge)
-        });
+            charge.map(|charge| (rules, charge)).map_err(StoreError::invalid_input)
+        })?;
         self.engine.store.reset(&rules, &charge).await
     }
 
@@ -132,7 +163,21 @@ impl Limiter {
                 Err(TopUpError::NoCredits) => only_credits(&policy.all),
                 chosen => chosen,
             }?;
-            let charge = self.charge_for(policy, &rules, &key, amount);
+            let charge =
+                self.charge_for(policy, &rules, &key, amount).map_err(StoreError::invalid_input)?;
+            let mut scopes = policy
+                .dimensions
+                .scopes
+                .iter()
+                .zip(0..)
+                .filter(|(_, bit)| rules[0].scopes >> bit & 1 == 1);
+            if let Some((scope, _)) =
+                scopes.find(|(scope, _)| self.choices.scopes.get(scope).is_none())
+            {
+                let problem =
+                    format!("there is a balance for each {scope:?}; choose one with `.scope(..)`");
+                return Err(StoreError::invalid_input(problem).into());
+            }
             Ok::<_, TopUpError>((rules, charge))
         })?;
         self.engine.store.top_up(&rules, &charge, id).await
@@ -156,7 +201,13 @@ impl Limiter {
     }
 
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { engine, plan: None, route: None, billing_day: None }
+        Self { engine, choices: Choices::default() }
+    }
+
+    fn with(&self, choose: impl FnOnce(&mut Choices)) -> Self {
+        let mut handle = self.clone();
+        choose(&mut handle.choices);
+        handle
     }
 
     #[inline]
@@ -166,7 +217,16 @@ impl Limiter {
             #[inline(always)]
             |policy| {
                 let set = self.rule_set(policy);
-                let charge = self.charge_for(policy, &set.rules, &key, cost);
+                let charge = match self.charge_for(policy, &set.rules, &key, cost) {
+                    Ok(charge) => charge,
+                    Err(mistake) => {
+                        return Answer::Now(Err(engine.responder.refuse_mistake(
+                            mistake,
+                            Caller::of_task(),
+                            engine.now(None).tick,
+                        )));
+                    }
+                };
                 let caller = || {
                     let account = engine.key_options.are_loggable.then(|| key.reveal());
                     Caller { account, key: Some(charge.key), ..Caller::of_task() }
@@ -196,21 +256,28 @@ impl Limiter {
         rules: &[Rule],
         key: &KeyValue<'_>,
         cost: u64,
-    ) -> Charge {
-        let (now, key) = (self.engine.now(self.billing_day), self.engine.digest(key));
-        Charge { key, cost, now, parts: self.engine.parts(policy, rules, key, cost) }
+    ) -> Result<Charge, String> {
+        let Self { engine, choices } = self;
+        let (now, key) = (engine.now(choices.billing_day), engine.digest(key));
+        choices.check(policy, rules)?;
+        Ok(Charge {
+            key,
+            cost,
+            now,
+            parts: engine.parts(policy, rules, (key, cost), &(&**engine, choices))?,
+        })
     }
 
     #[inline]
     fn rule_set<'a>(&self, policy: &'a CompiledPolicy) -> Cow<'a, Arc<RuleSet>> {
-        let plan = policy.plan(self.plan.as_deref());
-        plan.rules(|| self.route.as_deref().map(Endpoint::parse))
+        let plan = policy.plan(self.choices.plan.as_deref());
+        plan.rules(|| self.choices.route.as_deref().map(Endpoint::parse))
             .unwrap_or(Cow::Borrowed(&plan.base))
     }
 
     /// Returns the limits of this handle's route or plan, if it has chosen either.
     fn rules_in_view(&self, policy: &CompiledPolicy) -> Option<Arc<[Rule]>> {
-        match (&self.route, &self.plan) {
+        match (&self.choices.route, &self.choices.plan) {
             (Some(_), _) => Some(Arc::clone(&self.rule_set(policy).rules)),
             (None, Some(plan)) => Some(Arc::clone(&policy.plan(Some(plan)).all)),
             (None, None) => None,

@@ -59,6 +59,8 @@ struct Line {
     cost: u64,
     reserved: Option<u64>,
     added: Option<u64>,
+    /// Whether work has been added in any unit, so that no status makes the request free.
+    has_work: bool,
     /// A shadow limit that would have refused the request counts none of it.
     is_spared: bool,
     held: u64,
@@ -86,6 +88,7 @@ impl OpenLedger {
                 cost,
                 reserved: None,
                 added: None,
+                has_work: false,
                 is_spared,
                 held,
                 charges: [(admission.stamp, held)].into(),
@@ -97,7 +100,7 @@ impl OpenLedger {
             set: Arc::clone(set),
             charge: charge.clone(),
             admission: admission.clone(),
-            caller: set.rules.iter().any(|rule| rule.is_metered).then(|| Box::new(caller())),
+            caller: set.meter_units.is_some().then(|| Box::new(caller())),
             state: Mutex::new(State { lines, ending: Ending::Unknown, is_closed: false }),
         }))
     }
@@ -106,13 +109,13 @@ impl OpenLedger {
         &self.0.engine.responder
     }
 
-    pub(crate) fn is_metered(&self) -> bool {
+    pub(crate) fn has_meter(&self) -> bool {
         self.0.caller.is_some()
     }
 
     /// Whether there is more to learn or to hold once the response's status is known.
     pub(crate) fn outlasts_status(&self) -> bool {
-        self.is_metered() || self.0.set.rules.iter().any(|rule| rule.class == Class::Concurrency)
+        self.has_meter() || self.0.set.rules.iter().any(|rule| rule.class == Class::Concurrency)
     }
 
     pub(crate) fn connect(&self, meter: &mut Meter) {
@@ -151,17 +154,35 @@ impl Drop for OpenLedger {
 }
 
 impl Ledger {
+    /// Returns the Layer's own copy of the name `unit`, if it has such a unit.
+    pub(super) fn unit(&self, unit: &str) -> Option<&Arc<str>> {
+        self.set.meter_units.as_deref()?.iter().find(|known| ***known == *unit)
+    }
+
+    pub(super) fn refuse_unit(&self, unit: &str) -> Refusal {
+        let known = self.set.meter_units.as_deref().unwrap_or_default();
+        let mistake = format!(
+            "a meter was asked for the unit {unit:?}; there are {known:?}, and a Layer declares each with `.unit(..)`"
+        );
+        self.engine.responder.refuse_mistake(mistake, self.caller(), self.now().tick)
+    }
+
     /// Makes sure that `units` more than are reserved or used so far are paid for.
     ///
     /// The ledger is unlocked while the store answers, so it is read again afterwards.
-    pub(super) async fn reserve(&self, units: u64) -> Result<Reservation, Refusal> {
+    pub(super) async fn reserve(
+        &self,
+        unit: Option<&str>,
+        units: u64,
+    ) -> Result<Reservation, Refusal> {
         let rules = &self.set.rules;
+        let is_metered = |rule: &Rule| rule.is_metered && rule.unit_name() == unit;
         let mut made = Reservation(rules.iter().map(|_| (0, 0)).collect());
         loop {
             let charge = {
                 let lines = &mut self.state.lock().lines;
                 let missing = |part: LimitPart<'_>, line: &Line| {
-                    let is_open = part.rule.is_metered && !line.is_spared;
+                    let is_open = is_metered(part.rule) && !line.is_spared;
                     let cost = line
                         .total(units)
                         .checked_sub(line.held)
@@ -176,7 +197,7 @@ impl Ledger {
                     .collect();
                 if parts.iter().all(|part| part.cost.is_none()) {
                     for ((_, line), (reserved, _)) in
-                        rules.iter().zip(lines).zip(&mut made.0).filter(|it| it.0.0.is_metered)
+                        rules.iter().zip(lines).zip(&mut made.0).filter(|it| is_metered(it.0.0))
                     {
                         let total = line.total(units);
                         *reserved = total - line.reserved.replace(total).unwrap_or(0);
@@ -235,10 +256,13 @@ impl Ledger {
         }
     }
 
-    pub(super) fn add(&self, units: u64) {
+    pub(super) fn add(&self, unit: Option<&str>, units: u64) {
         let mut state = self.state.lock();
-        for line in &mut state.lines {
-            line.added = Some(line.added.unwrap_or(0).saturating_add(units));
+        for (rule, line) in self.set.rules.iter().zip(&mut state.lines) {
+            line.has_work |= units > 0;
+            if rule.unit_name() == unit {
+                line.added = Some(line.added.unwrap_or(0).saturating_add(units));
+            }
         }
         // The work has gone on after the caller left, and is not free for that. Anything that has
         // been reserved since then stays held until the last meter is dropped.
@@ -300,9 +324,7 @@ impl Line {
     fn due(&self, rule: &Rule, ending: Ending) -> u64 {
         let is_refunded = match ending {
             Ending::Unknown => false,
-            Ending::Status(status) => {
-                self.added.unwrap_or(0) == 0 && rule.refund_on.contains(status)
-            }
+            Ending::Status(status) => !self.has_work && rule.refund_on.contains(status),
             Ending::Cancelled => true,
         };
         if is_refunded || self.is_spared || rule.class == Class::Concurrency {

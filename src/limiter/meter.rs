@@ -13,6 +13,9 @@ use crate::reply::Refusal;
 /// With axum it is an extractor; elsewhere use [`Meter::of`]. If the request has no metered limit,
 /// say because its plan has none, the meter does nothing.
 ///
+/// A meter speaks to the limits of one unit. It starts with those that name no unit, and
+/// [`unit`](Self::unit) gives a meter for another.
+///
 /// The request is charged the sum of what is [added](Self::add). If nothing is, it is charged what
 /// was [reserved](Self::reserve), or failing that its ordinary cost. That is settled when the
 /// response body ends or is dropped, so hanging up makes nothing free.
@@ -31,6 +34,8 @@ use crate::reply::Refusal;
 pub struct Meter {
     /// One for each Layer that has metered limits.
     pub(super) ledgers: SmallVec<[Arc<Ledger>; 1]>,
+    /// It is `None` for the limits that count requests.
+    unit: Option<Arc<str>>,
 }
 
 impl Meter {
@@ -39,16 +44,30 @@ impl Meter {
         extensions.get().cloned().unwrap_or_default()
     }
 
-    /// Sets `units` aside under every metered limit, beyond what has been reserved or added so far,
+    /// The same request's meter for the limits that count in `unit`.
+    ///
+    /// If there is no such unit, [`reserve`](Self::reserve) is refused as
+    /// [`Misconfigured`](crate::Cause::Misconfigured), and [`add`](Self::add) logs an error.
+    #[must_use]
+    pub fn unit(&self, unit: &str) -> Self {
+        let known = self.ledgers.iter().find_map(|ledger| ledger.unit(unit));
+        Self {
+            ledgers: self.ledgers.clone(),
+            unit: Some(known.map_or_else(|| unit.into(), Arc::clone)),
+        }
+    }
+
+    /// Sets `units` aside under every metered limit of this unit, beyond what has been reserved or added so far,
     /// or refuses and sets aside nothing. A reservation lasts until the request ends.
     pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
+        self.check_unit().inspect_err(|_| self.waive_cost())?;
         let mut made = SmallVec::<[_; 1]>::new();
         for ledger in &self.ledgers {
-            match ledger.reserve(units).await {
+            match ledger.reserve(self.unit.as_deref(), units).await {
                 Ok(reservation) => made.push((ledger, reservation)),
                 Err(refusal) => {
                     made.into_iter().for_each(|(ledger, reservation)| ledger.cancel(reservation));
-                    self.ledgers.iter().for_each(|ledger| ledger.waive_cost());
+                    self.waive_cost();
                     return Err(refusal);
                 }
             }
@@ -59,7 +78,22 @@ impl Meter {
     /// Records `units` of work done. It cannot fail: what goes past a limit is an overdraft, which
     /// is kept and refuses later calls. Work added after the request has ended is charged at once.
     pub fn add(&self, units: u64) {
-        self.ledgers.iter().for_each(|ledger| ledger.add(units));
+        if self.check_unit().is_ok() {
+            self.ledgers.iter().for_each(|ledger| ledger.add(self.unit.as_deref(), units));
+        }
+    }
+
+    fn check_unit(&self) -> Result<(), Refusal> {
+        match (self.ledgers.first(), self.unit.as_deref()) {
+            (Some(first), Some(unit)) if self.ledgers.iter().all(|it| it.unit(unit).is_none()) => {
+                Err(first.refuse_unit(unit))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn waive_cost(&self) {
+        self.ledgers.iter().for_each(|ledger| ledger.waive_cost());
     }
 }
 
@@ -80,11 +114,16 @@ impl Permit {
     pub fn meter(&self) -> Meter {
         let mut meter = Meter::default();
         if let Admitted::Open(ledger) = &self.0
-            && ledger.is_metered()
+            && ledger.has_meter()
         {
             ledger.connect(&mut meter);
         }
         meter
+    }
+
+    /// Ends the work, and gives back all that it was charged under every limit.
+    pub fn cancel(self) {
+        self.0.end(Ending::Cancelled);
     }
 
     /// Ends the work as a response with `status` would. So a 500 refunds caps and credits.

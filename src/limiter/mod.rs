@@ -6,8 +6,10 @@
 mod admitted;
 mod allowance;
 mod builder;
+mod choices;
 mod compiled;
 mod current;
+mod dimensions;
 mod handle;
 mod ledger;
 mod meter;
@@ -27,6 +29,7 @@ pub(crate) use self::{
     admitted::Admitted,
     builder::{Settings, shared_settings},
     compiled::{CompiledPolicy, PlanRules},
+    dimensions::{Dimensions, Inputs},
     ledger::{Ending, OpenLedger},
     rule_set::RuleSet,
 };
@@ -73,6 +76,10 @@ pub(crate) struct KeyOptions {
     pub(crate) source: Option<Source>,
     /// How IPv6 addresses are grouped.
     pub(crate) ipv6_prefix: u8,
+    /// The scopes and units that the Layer declares.
+    pub(crate) dimensions: Option<Dimensions>,
+    /// How IPv6 addresses are grouped in each of those scopes.
+    pub(crate) scope_prefixes: Vec<u8>,
     pub(crate) are_loggable: bool,
     pub(crate) can_choose_plans: bool,
 }

@@ -54,6 +54,10 @@ impl Plan {
         self.routes.push((route.into(), limit.into()));
         self
     }
+
+    pub(super) fn all_limits(&self) -> impl Iterator<Item = &Limit> {
+        self.limits.iter().chain(self.routes.iter().map(|(_, limit)| limit))
+    }
 }
 
 /// Plans by name, and a default for callers who have no plan or an unknown one.
@@ -126,6 +130,13 @@ impl Policy {
             count,
         });
         self
+    }
+
+    pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {
+        [&self.default]
+            .into_iter()
+            .chain(self.plans.iter().map(|(_, plan)| plan))
+            .flat_map(Plan::all_limits)
     }
 }
 

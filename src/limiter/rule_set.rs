@@ -17,10 +17,16 @@ pub(crate) struct RuleSet {
     /// Names the set in this policy and later ones. A set has none if its requests need a ledger.
     pub(super) id: Option<u64>,
     pub(super) has_shadows: bool,
+    /// The units that a request's meter knows by name, if its requests have a meter.
+    pub(crate) meter_units: Option<Arc<[Arc<str>]>>,
 }
 
 impl RuleSet {
-    pub(super) fn new(rules: Vec<Rule>, plan: Option<Arc<str>>) -> Result<Self, BuildError> {
+    pub(super) fn new(
+        rules: Vec<Rule>,
+        plan: Option<Arc<str>>,
+        meter_units: Option<Arc<[Arc<str>]>>,
+    ) -> Result<Self, BuildError> {
         let mut names = HashSet::new();
         if let Some(twin) = rules.iter().find(|rule| !names.insert(rule.name.to_ascii_lowercase()))
         {
@@ -30,13 +36,11 @@ impl RuleSet {
         if rules.iter().filter(|rule| rule.class == Class::Credits).count() > 1 {
             return Err(BuildError::new("Credits", "a request can be paid from only one balance"));
         }
-        let is_final = |rule: &Rule| {
-            rule.class == Class::Rate
-                && !rule.is_shadow
-                && !rule.is_metered
-                && rule.refund_on.is_empty()
-        };
-        let id = rules.iter().all(is_final).then(|| {
+        let is_final =
+            |rule: &Rule| rule.class == Class::Rate && !rule.is_shadow && rule.refund_on.is_empty();
+        let meter_units =
+            meter_units.or_else(|| rules.iter().any(|rule| rule.is_metered).then(Arc::default));
+        let id = (meter_units.is_none() && rules.iter().all(is_final)).then(|| {
             let mut hasher = DefaultHasher::new();
             (&plan, rules.iter().map(|rule| rule.id).collect::<Vec<_>>()).hash(&mut hasher);
             hasher.finish()
@@ -46,6 +50,7 @@ impl RuleSet {
             rules: rules.into(),
             plan,
             id,
+            meter_units,
         })
     }
 
@@ -64,14 +69,15 @@ impl RuleSet {
             for rule in &*set.rules {
                 let misses = misses.iter().copied().filter(|_| rule.class.is_durable());
                 let rule = Rule { refund_on: rule.refund_on.with(misses), ..rule.clone() };
-                match rules.iter_mut().find(|known| known.id == rule.id) {
+                match rules.iter_mut().find(|known| known.is_same_as(&rule)) {
                     Some(known) if known.is_looser_than(&rule) => *known = rule,
                     Some(_) => {}
                     None => rules.push(rule),
                 }
             }
         }
-        Some(Self { id: None, ..Self::new(rules, routes[0].0.plan.clone()).ok()? })
+        let Self { plan, meter_units, .. } = (**routes[0].0).clone();
+        Some(Self { id: None, ..Self::new(rules, plan, meter_units).ok()? })
     }
 
     /// Returns these limits for a request whose key may stand for no route at all.

@@ -29,13 +29,13 @@ pub enum Cause {
     CostExceedsLimit,
     /// The request has different copies of its credential: 400 `CONFLICTING_CREDENTIALS`.
     ConflictingCredentials,
-    /// The server gave the Layer no peer address or key extension: 500 `LIMITER_MISCONFIGURED`.
-    /// The log names the fix.
+    /// The server gave the Layer no peer address or key extension, or named a scope, unit or limit
+    /// that does not exist: 500 `LIMITER_MISCONFIGURED`. The log names the fix.
     Misconfigured,
     /// The address earned a lock while this request was in progress, and its response could have
     /// told a guesser something: 503 `RESPONSE_WITHHELD`. The handler may have run.
     Withheld,
-    /// The path can be read as more than one route: 400 `AMBIGUOUS_PATH`.
+    /// The path can be read in ways that cannot all be charged: 400 `AMBIGUOUS_PATH`.
     AmbiguousPath,
 }
 
@@ -150,7 +150,7 @@ impl Cause {
                 grpc: GrpcCode::INTERNAL,
                 code: "LIMITER_MISCONFIGURED",
                 title: "Limiter misconfigured",
-                detail: "The server cannot tell who is calling. Its log names the fix.",
+                detail: "The server has set up its limits wrongly. Its log names the fix.",
             },
         }
     }

@@ -1,7 +1,6 @@
 //! Refusals in the log.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
+use parking_lot::Mutex;
 use tracing::Level;
 
 use super::Cause;
@@ -12,10 +11,13 @@ use crate::{
     store::types::Rule,
     util::{
         digest::KeyDigest,
-        log::LogBudget,
+        log::{self, LogBudget},
         time::{Micros, SECOND, Tick, whole_seconds},
     },
 };
+
+/// A caller may have a say in a wrong name, so only this many different ones are logged.
+const MAX_FIXES: usize = 32;
 
 /// Writes one event for each refusal. A flood of them drops from `INFO` to `DEBUG`.
 pub(crate) struct RefusalLog {
@@ -23,7 +25,7 @@ pub(crate) struct RefusalLog {
     info_lines: LogBudget,
     /// These are apart, so that a limit on trial cannot crowd real refusals out of the log.
     shadow_lines: LogBudget,
-    has_named_the_fix: AtomicBool,
+    named_fixes: Mutex<Vec<String>>,
 }
 
 /// What is known of whoever was refused.
@@ -48,13 +50,16 @@ pub(super) struct Event<'a> {
 impl RefusalLog {
     pub(super) fn new(layer: Option<String>) -> Self {
         let [info_lines, shadow_lines] = [(); 2].map(|()| LogBudget::new(10, SECOND));
-        Self { layer, info_lines, shadow_lines, has_named_the_fix: AtomicBool::new(false) }
+        Self { layer, info_lines, shadow_lines, named_fixes: Mutex::default() }
     }
 
     /// Every request meets the same wiring mistake, so its `fix` is logged once.
     pub(crate) fn name_the_fix(&self, fix: &str) {
-        if !self.has_named_the_fix.swap(true, Relaxed) {
-            tracing::error!(target: "tower_quota", layer = self.layer, "{fix}");
+        let mut named = self.named_fixes.lock();
+        if named.len() < MAX_FIXES && named.iter().all(|named| named != fix) {
+            named.push(fix.into());
+            drop(named);
+            log::guard(|| tracing::error!(target: "tower_quota", layer = self.layer, "{fix}"));
         }
     }
 
@@ -79,7 +84,9 @@ impl RefusalLog {
             };
         }
         let budget = if event.is_shadow { &self.shadow_lines } else { &self.info_lines };
-        if budget.take(now) { event_at!(Level::INFO) } else { event_at!(Level::DEBUG) }
+        log::guard(
+            || if budget.take(now) { event_at!(Level::INFO) } else { event_at!(Level::DEBUG) },
+        );
     }
 }
 

@@ -24,6 +24,6 @@ pub(crate) use self::{
     log::Caller,
     refusal::{Protocol, Rejection},
     report::Report,
-    responder::Responder,
+    responder::{CustomHeaders, Responder},
     status::Status,
 };

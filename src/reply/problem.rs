@@ -134,7 +134,12 @@ impl Problems {
             refusal.retry_after_seconds().map_or("null", |seconds| digits.format(seconds));
         let (quote, id) = refusal.request_id().map_or(("", "null"), |id| ("\"", id.as_str()));
         let opening = &self.openings[refusal.cause() as usize];
-        let document = [opening, retry_after, r#","request_id":"#, quote, id, quote, "}"].concat();
+        // A limit's name, like a request's id, has nothing in it that needs escaping.
+        let [open, limit, close] =
+            refusal.limit_name().map_or([""; 3], |name| [r#","limit":""#, name, "\""]);
+        let document =
+            [opening, retry_after, open, limit, close, r#","request_id":"#, quote, id, quote, "}"]
+                .concat();
         (const { HeaderValue::from_static("application/problem+json") }, document.into())
     }
 }

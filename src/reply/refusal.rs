@@ -12,6 +12,7 @@ use super::{Cause, Report, Responder, decimal::decimal, grpc};
 use crate::{
     key::RequestHead,
     layer::request_id::RequestId,
+    limiter::Allowance,
     reply::ResponseBody,
     util::{
         header_scan,
@@ -38,6 +39,8 @@ struct Details {
     responder: Arc<Responder>,
     /// Whether a Layer sent it, so that no handler has run.
     from_layer: bool,
+    /// What the server did wrong. It is in the message, and never in a reply.
+    mistake: Option<String>,
 }
 
 impl Refusal {
@@ -48,7 +51,15 @@ impl Refusal {
         report: Option<Report>,
         request_id: Option<RequestId>,
     ) -> Self {
-        Self(Box::new(Details { cause, wait, report, request_id, responder, from_layer: false }))
+        Self(Box::new(Details {
+            cause,
+            wait,
+            report,
+            request_id,
+            responder,
+            from_layer: false,
+            mistake: None,
+        }))
     }
 
     /// Why the request was refused.
@@ -73,6 +84,13 @@ impl Refusal {
         Some(&rules[decision.denied?.limit].name)
     }
 
+    /// The limit that refused, and what it has left. It is `None` if no limit did, or if the store
+    /// could not say.
+    pub fn allowance(&self) -> Option<Allowance> {
+        let report = self.known_report()?;
+        Some(report.allowance(report.decision.denied?.limit))
+    }
+
     /// The request's id, if a [`RequestIdLayer`](crate::RequestIdLayer) gave it one.
     pub fn request_id(&self) -> Option<&RequestId> {
         self.0.request_id.as_ref()
@@ -81,6 +99,16 @@ impl Refusal {
     /// The wait as `Retry-After` gives it: whole seconds, rounded up.
     pub fn retry_after_seconds(&self) -> Option<u64> {
         self.0.wait.map(|wait| whole_seconds(wait).max(1))
+    }
+
+    pub(super) fn explained(mut self, mistake: String) -> Self {
+        self.0.mistake = Some(mistake);
+        self
+    }
+
+    /// A store that cannot take a charge has nothing true to say of what remains.
+    fn known_report(&self) -> Option<&Report> {
+        self.0.report.as_ref().filter(|_| self.cause() != Cause::Unavailable)
     }
 
     pub(crate) fn is_from_layer(&self) -> bool {
@@ -139,12 +167,14 @@ impl Refusal {
 
     /// The headers that both protocols have.
     fn headers(&self, content_type: Option<HeaderValue>) -> HeaderMap {
-        // A store that cannot take a charge has nothing true to say of what remains.
-        let report = self.0.report.as_ref().filter(|_| self.cause() != Cause::Unavailable);
-        self.0
-            .responder
+        let (responder, report) = (&self.0.responder, self.known_report());
+        let mut headers = responder
             .headers
-            .of_refusal(report, [self.retry_after_seconds().map(decimal), content_type])
+            .of_refusal(report, [self.retry_after_seconds().map(decimal), content_type]);
+        if let Some(report) = report {
+            responder.write_custom(report, &mut headers);
+        }
+        headers
     }
 }
 
@@ -230,8 +260,8 @@ impl From<Refusal> for tonic::Status {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause().wording().title)?;
-        if let Some(limit) = self.limit_name() {
-            write!(f, " ({limit})")?;
+        if let Some(detail) = self.limit_name().or(self.0.mistake.as_deref()) {
+            write!(f, " ({detail})")?;
         }
         match self.retry_after_seconds() {
             Some(seconds) => write!(f, "; retry after {seconds} s"),
@@ -245,6 +275,7 @@ impl fmt::Debug for Refusal {
         f.debug_struct("Refusal")
             .field("cause", &self.cause())
             .field("limit", &self.limit_name())
+            .field("mistake", &self.0.mistake)
             .field("retry_after", &self.retry_after())
             .field("request_id", &self.request_id())
             .finish()

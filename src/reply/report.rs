@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     limit::{Class, Fit},
+    limiter::Allowance,
     store::types::{Charge, Decision, Rule},
     util::time::Micros,
 };
@@ -20,21 +21,30 @@ impl Report {
     pub(crate) fn new(rules: &Arc<[Rule]>, charge: &Charge, decision: Decision) -> Self {
         Self { rules: Arc::clone(rules), charge: charge.clone(), decision }
     }
+
+    pub(super) fn allowance(&self, limit: usize) -> Allowance {
+        Allowance::new(&self.rules, limit, self.decision.usage[limit])
+    }
 }
 
 impl Decision {
     /// Returns the position of the limit that matters most to the caller.
     ///
     /// Free slots say nothing of how many requests can follow one another, so concurrency is
-    /// reported only when it refuses.
+    /// reported only when it refuses. Nor is a limit in another unit than the headers' ever reported.
     #[inline]
     pub(crate) fn tightest(&self, rules: &[Rule]) -> Option<usize> {
-        let is_reported =
-            |&limit: &usize| !rules[limit].is_shadow && rules[limit].class != Class::Concurrency;
+        let is_reported = |&limit: &usize| {
+            let rule = &rules[limit];
+            rule.is_in_header_unit && !rule.is_shadow && rule.class != Class::Concurrency
+        };
         let tightest = || {
             (0..self.usage.len()).filter(is_reported).min_by_key(|&limit| self.usage[limit].room())
         };
-        self.denied.map(|denied| denied.limit).or_else(tightest)
+        self.denied
+            .map(|denied| denied.limit)
+            .filter(|&limit| rules[limit].is_in_header_unit)
+            .or_else(tightest)
     }
 
     /// Returns `None` where waiting cannot help.

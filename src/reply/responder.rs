@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use http::HeaderMap;
+use smallvec::SmallVec;
 
 use super::{
     Caller, Cause, Headers, Refusal, Replies, Report,
@@ -12,6 +13,7 @@ use super::{
 use crate::{
     error::BuildError,
     limit::Fit,
+    limiter::Allowance,
     store::types::{Denied, Rule},
     util::time::{Micros, Tick},
 };
@@ -19,17 +21,30 @@ use crate::{
 /// One Layer's way of answering: its headers, its problem documents and its log.
 pub(crate) struct Responder {
     pub(crate) headers: Headers,
+    custom_headers: CustomHeaders,
     pub(super) problems: Problems,
     pub(crate) log: RefusalLog,
 }
+
+/// The user's own way of writing headers, if there is one.
+#[derive(Default)]
+pub(crate) struct CustomHeaders(pub(crate) Option<Box<WriteHeaders>>);
+
+type WriteHeaders = dyn Fn(&[Allowance], &mut HeaderMap) + Send + Sync;
 
 impl Responder {
     pub(crate) fn new(
         layer: Option<String>,
         headers: Headers,
+        custom_headers: CustomHeaders,
         replies: Replies,
     ) -> Result<Arc<Self>, BuildError> {
-        Ok(Arc::new(Self { headers, problems: replies.build()?, log: RefusalLog::new(layer) }))
+        Ok(Arc::new(Self {
+            headers,
+            custom_headers,
+            problems: replies.build()?,
+            log: RefusalLog::new(layer),
+        }))
     }
 
     /// Refuses for a reason that is no limit's.
@@ -46,6 +61,18 @@ impl Responder {
             now,
         );
         Refusal::new(Arc::clone(self), cause, wait, None, caller.request_id)
+    }
+
+    /// Refuses because the server has used the limiter wrongly. The caller is not told how.
+    #[cold]
+    pub(crate) fn refuse_mistake(
+        self: &Arc<Self>,
+        mistake: String,
+        caller: Caller,
+        now: Tick,
+    ) -> Refusal {
+        self.log.name_the_fix(&mistake);
+        self.refuse(Cause::Misconfigured, None, caller, now).explained(mistake)
     }
 
     /// `report` must be of a refusal.
@@ -89,13 +116,13 @@ impl Responder {
 
     /// Whether an admitted request's headers say anything of its usage.
     pub(crate) fn needs_usage(&self) -> bool {
-        self.headers.are_sent_on_admission()
+        self.headers.are_sent_on_admission() || self.custom_headers.0.is_some()
     }
 
     /// Whether they need a whole [`Report`], and not only three numbers.
     #[inline]
     pub(crate) fn needs_report(&self) -> bool {
-        self.headers.is_ietf()
+        self.headers.is_ietf() || self.custom_headers.0.is_some()
     }
 
     pub(crate) fn write_on_admission(
@@ -103,8 +130,24 @@ impl Responder {
         report: impl FnOnce() -> Report,
         headers: &mut HeaderMap,
     ) {
-        if self.headers.are_sent_on_admission() {
-            self.headers.write(&report(), headers);
+        if self.needs_usage() {
+            let report = report();
+            if self.headers.are_sent_on_admission() {
+                self.headers.write(&report, headers);
+            }
+            self.write_custom(&report, headers);
+        }
+    }
+
+    pub(super) fn write_custom(&self, report: &Report, headers: &mut HeaderMap) {
+        if let Some(write) =
+            self.custom_headers.0.as_ref().filter(|_| !report.decision.usage.is_empty())
+        {
+            let limits = (0..report.rules.len()).filter(|&limit| !report.rules[limit].is_shadow);
+            write(
+                &limits.map(|limit| report.allowance(limit)).collect::<SmallVec<[_; 8]>>(),
+                headers,
+            );
         }
     }
 
@@ -117,5 +160,11 @@ impl Responder {
 impl fmt::Debug for Responder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Responder").field("headers", &self.headers).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for CustomHeaders {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CustomHeaders").finish_non_exhaustive()
     }
 }

@@ -3,13 +3,16 @@
 //! The message of a store that has failed may name a file, so that goes to the log and not to the caller.
 
 use super::Cause;
-use crate::error::{StoreError, StoreErrorKind};
+use crate::{
+    error::{StoreError, StoreErrorKind},
+    util::log,
+};
 
 fn message(error: &StoreError) -> String {
     if error.kind() == StoreErrorKind::InvalidInput {
         return error.to_string();
     }
-    tracing::error!(target: "tower_quota", "{error}");
+    log::guard(|| tracing::error!(target: "tower_quota", "{error}"));
     Cause::Unavailable.wording().detail.into()
 }
 

@@ -205,6 +205,11 @@ impl LayerStore {
         self.store.flush().await
     }
 
+    /// Changing a record logs nothing, since the lockout holds a lock meanwhile. This does.
+    pub(crate) fn report_room(&self, now: Tick) {
+        self.store.0.memory.report_room(now);
+    }
+
     /// Returns each locked address, with the time that its lock has left.
     pub(crate) async fn locks(
         &self,

@@ -21,6 +21,12 @@ pub(crate) struct Rule {
     pub(crate) name: Arc<str>,
     pub(crate) shape: Shape,
 
+    /// A bit for the position of each scope that it counts apart for.
+    pub(crate) scopes: u32,
+    /// The position and name of its unit, unless that is requests.
+    pub(crate) unit: Option<(usize, Arc<str>)>,
+    /// Whether it counts in the one unit that the plan's built-in headers speak of.
+    pub(crate) is_in_header_unit: bool,
     pub(crate) is_metered: bool,
     /// The HTTP statuses that give the charge back.
     pub(crate) refund_on: Statuses,
@@ -141,6 +147,15 @@ impl RecordKind {
 }
 
 impl Rule {
+    pub(crate) fn unit_name(&self) -> Option<&str> {
+        self.unit.as_ref().map(|(_, name)| &**name)
+    }
+
+    /// Whether it shares its usage with `other`.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        (self.id, self.scopes) == (other.id, other.scopes)
+    }
+
     /// Returns what a request of this `cost` is charged. It takes one slot, whatever it costs.
     #[inline]
     pub(crate) fn units(&self, cost: u64) -> u64 {

@@ -1,8 +1,63 @@
-//! Keeps a flood of events from becoming a flood of log lines.
+//! Writing to the log, which is the user's code and may block, panic or be flooded.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{self, SyncSender},
+    },
+    thread,
+};
 
 use crate::util::time::{Micros, Tick};
+
+/// The most events that wait for a blocked log. Any more are dropped.
+const BACKLOG: usize = 256;
+
+type Event = Box<dyn FnOnce() + Send>;
+
+/// The thread that writes the events of stores' threads. It starts with the first.
+static WRITER: LazyLock<SyncSender<Event>> = LazyLock::new(|| {
+    let (sender, events) = mpsc::sync_channel::<Event>(BACKLOG);
+    _ = thread::Builder::new()
+        .name("tower-quota-log".into())
+        .spawn(|| events.into_iter().for_each(guard));
+    sender
+});
+
+thread_local! {
+    /// On a store's thread, which every request depends on: whether it has logged anything.
+    static STORE_THREAD: Cell<Option<bool>> = const { Cell::new(None) };
+}
+
+/// Writes an event on a request's own thread. No lock that other requests need may be held.
+pub(crate) fn guard(write: impl FnOnce()) {
+    _ = catch_unwind(AssertUnwindSafe(write));
+}
+
+/// Writes an event from any thread.
+pub(crate) fn emit(write: impl FnOnce() + Send + 'static) {
+    if STORE_THREAD.get().is_some() {
+        STORE_THREAD.set(Some(true));
+        _ = WRITER.try_send(Box::new(write));
+    } else {
+        guard(write);
+    }
+}
+
+/// Runs the work of a store's thread, and then gives the log a second to take its last events.
+#[cfg(any(feature = "persist", feature = "redis"))]
+pub(crate) fn on_store_thread(work: impl FnOnce()) {
+    STORE_THREAD.set(Some(false));
+    work();
+    if STORE_THREAD.get() == Some(true) {
+        let (written, is_written) = mpsc::channel::<()>();
+        emit(move || drop(written));
+        _ = is_written.recv_timeout(std::time::Duration::from_secs(1));
+    }
+}
 
 /// Allows a few lines at once, and then one for each interval.
 #[derive(Debug)]

@@ -27,6 +27,7 @@ mod redis;
 mod refusals;
 mod request_id;
 mod routes;
+mod scopes;
 mod servers;
 mod settings;
 mod settlement;

@@ -115,6 +115,18 @@ fn bad_override_is_named_without_its_account() {
 }
 
 #[test]
+fn override_that_can_never_match_the_layers_key_is_an_error() {
+    let pair = || tower_quota::Key::header("x-api-key").and(tower_quota::Key::header("x-user"));
+    let policy = Policy::new(hourly(1)).override_count("a", "hourly", 5);
+    let error = RateLimitLayer::builder(pair()).policy(policy).build().unwrap_err();
+    assert!(error.to_string().contains("override"), "{error}");
+
+    let policy = Policy::new(hourly(1)).override_count(("a", "ann"), "hourly", 5);
+    let api = limited(RateLimitLayer::builder(pair()).policy(policy).in_store());
+    assert_eq!(api.admits(9, keyed("a").header("x-user", "ann")), 5);
+}
+
+#[test]
 fn burst_that_grows_with_an_override_stops_at_the_largest_count() {
     let plan = Plan::new().limit(TokenBucket::new(1, SECOND).burst(1_000).name("burst"));
     let limiter = layer(Policy::new(plan).override_count("a", "burst", MAX_COUNT)).limiter();

@@ -23,7 +23,7 @@ fn assert_same(read: &impl std::fmt::Debug, built: &impl std::fmt::Debug) {
 
 #[test]
 fn every_field_is_the_builders_setting() {
-    let limits: [(&str, Limit); 8] = [
+    let limits: [(&str, Limit); 10] = [
         ("kind = 'sliding-window'\ncount = 5\nper = '1h'", SlidingWindow::new(5, HOUR).into()),
         (
             "kind = 'token-bucket'\ncount = 5\nper = '1s'\nburst = 9\nname = 'a'",
@@ -45,6 +45,14 @@ fn every_field_is_the_builders_setting() {
         (
             "kind = 'credits'\nrefund_on = [404, '5xx']",
             Credits::new().refund_on([404].into_iter().chain(500..600)).into(),
+        ),
+        (
+            "kind = 'fixed-window'\ncount = 5\nper = '1m'\neach = ['key', 'model']\nunit = 'tokens'",
+            FixedWindow::new(5, MINUTE).each("key").each("model").unit("tokens").into(),
+        ),
+        (
+            "kind = 'concurrency'\ncount = 5\neach = 'model'",
+            Concurrency::new(5).each("model").into(),
         ),
         ("kind = 'credits'\nrefund_on = []", Credits::new().refund_on([]).into()),
     ];

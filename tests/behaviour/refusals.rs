@@ -34,6 +34,7 @@ fn refusal_is_a_problem_document_with_a_typed_extension() {
         "status": 429,
         "detail": "Too many requests. Wait, and then try again.",
         "code": "RATE_LIMIT_EXCEEDED",
+        "limit": "window-3600s",
         "retry_after": 3_600,
         "request_id": id,
     });

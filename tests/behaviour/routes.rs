@@ -83,8 +83,12 @@ fn path_that_reads_as_two_routes_escapes_neither() {
     for (first, second) in [(0, 9), (9, 0)] {
         let plan =
             Plan::new().route("/users/{id}", hourly(first)).route("/users/me", hourly(second));
-        assert_ne!(layer(plan).layer(Api::default()).status(post("/users/%6De")), 200);
+        assert_eq!(layer(plan).layer(Api::default()).status(post("/users/%6De")), 429);
     }
+    let plan = Plan::new().route("/users/{id}", hourly(2)).route("/users/me", hourly(1));
+    let paths = ["/users/%6De", "/users/me", "/users/7", "/users/7"];
+    assert_eq!(layer(plan).layer(Api::default()).statuses(paths.map(post)), [200, 429, 200, 429]);
+
     let keyed_by_route = limited(once_for(Key::route_in(["/users/{id}", "/users/me"])));
     assert_eq!(keyed_by_route.ask(post("/users/%6De")).refusal(), (400, "AMBIGUOUS_PATH".into()));
     assert_eq!(keyed_by_route.statuses(["/users/7", "//users/8/"].map(post)), [200, 429]);

@@ -18,7 +18,7 @@ use super::{
     ClientAddr, RequestHead, address::DEFAULT_IPV6_PREFIX, header_name, peer::peer_ip,
     ranges::Ranges,
 };
-use crate::error::BuildError;
+use crate::{error::BuildError, util::log};
 
 /// Where a request's client address comes from.
 ///
@@ -207,11 +207,13 @@ impl Resolver {
         let forwards = has_forwarding_header(request.headers())
             || request.headers().contains_key(self.forwarding.name());
         if forwards && !self.warned.swap(true, Relaxed) {
-            tracing::warn!(
-                target: "tower_quota",
-                "{peer} sends forwarding headers but is not trusted, so all its clients count as \
-                 one; if it is your proxy, put its range in `ClientIp::behind([..])`",
-            );
+            log::guard(|| {
+                tracing::warn!(
+                    target: "tower_quota",
+                    "{peer} sends forwarding headers but is not trusted, so all its clients count as \
+                     one; if it is your proxy, put its range in `ClientIp::behind([..])`",
+                )
+            });
         }
     }
 

@@ -187,8 +187,9 @@ impl Lockout {
         let cooldown =
             verdict.counts().then(|| locks.count_failure(facts.address, *admitted, later));
         history.end_epoch(*epoch);
-        // This logs, so it must not hold up other addresses.
+        // What follows may log, and so must not hold up other addresses.
         drop(judging);
+        locks.report_room(now.tick);
         if let Some(cooldown @ Some(_)) = cooldown {
             self.on_counted(&facts, cooldown);
         }

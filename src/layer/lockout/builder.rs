@@ -16,7 +16,7 @@ use crate::{
     error::{BuildError, checked_period},
     key::{ClientIp, Exemptions, Key, RequestHead},
     limit::FailureRule,
-    reply::{Headers, Replies, Responder},
+    reply::{CustomHeaders, Headers, Replies, Responder},
     store::{Store, StoreConfig},
     util::{clock::ManualClock, metrics::Decisions},
 };
@@ -163,7 +163,8 @@ impl LockoutBuilder {
         let rule = |scope| FailureRule::new(scope, self.failures, self.cooldown, self.cap);
         let locks = Locks::new(self.store_config, rule, resolver.ipv6_prefix, self.is_shadow)?;
         let decisions = Decisions::new(name.as_deref(), "lockout");
-        let responder = Responder::new(name, Headers::none(), self.replies)?;
+        let responder =
+            Responder::new(name, Headers::none(), CustomHeaders::default(), self.replies)?;
         let auth_time = checked_period("auth_time", self.auth_time)?;
         let credential = self.credential?;
         let is_login = matches!(credential, Credential::Unseen);

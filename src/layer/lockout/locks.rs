@@ -13,7 +13,7 @@ use crate::{
     util::{
         clock::Clock,
         digest::KeyDigest,
-        log::LogBudget,
+        log::{self, LogBudget},
         metrics::{self, Counter},
         time::{CENTURY, Micros, Now, SECOND, Tick, micros, whole_seconds},
     },
@@ -136,13 +136,20 @@ impl Locks {
         self.0.rule.window.length
     }
 
+    /// Logs any trouble that counting a failure has made for the store.
+    pub(crate) fn report_room(&self, now: Tick) {
+        self.0.store.report_room(now);
+    }
+
     pub(crate) fn report_lock(&self, address: ClientAddr, cooldown: Micros) {
         self.0.earned.increment(1);
         if self.0.warnings.take(self.now().tick) {
-            let (layer, seconds) = (&self.0.store.name, whole_seconds(cooldown));
+            let (layer, seconds) = (self.0.store.name.clone(), whole_seconds(cooldown));
             let message =
                 if self.0.is_shadow { "address would be locked out" } else { "address locked out" };
-            tracing::warn!(target: "tower_quota", layer, %address, seconds, "{message}");
+            log::emit(
+                move || tracing::warn!(target: "tower_quota", layer, %address, seconds, "{message}"),
+            );
         }
     }
 

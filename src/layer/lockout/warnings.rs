@@ -7,7 +7,7 @@ use http::HeaderName;
 use crate::{
     key::ClientAddr,
     util::{
-        log::LogBudget,
+        log::{self, LogBudget},
         time::{MINUTE, Tick},
     },
 };
@@ -41,32 +41,39 @@ impl Warnings {
             && let Some(header) = missing_header()
             && !self.has_named_silent_proxy.swap(true, Relaxed)
         {
-            tracing::warn!(
-                target: "tower_quota",
-                "{proxy} is trusted but sent a credential without `{header}`, so its failures lock \
-                 nobody; if it is your proxy, have it send that header",
-            );
+            let header = header.clone();
+            log::emit(move || {
+                tracing::warn!(
+                    target: "tower_quota",
+                    "{proxy} is trusted but sent a credential without `{header}`, so its failures lock \
+                     nobody; if it is your proxy, have it send that header",
+                )
+            });
         }
     }
 
     pub(super) fn proxy_locked(&self, peer: ClientAddr, now: Tick) {
         if self.locked_proxies.take(now) {
-            tracing::error!(
-                target: "tower_quota",
-                "{peer} has earned a lock, and sends forwarding headers; if it is your proxy, that \
-                 locks out everyone behind it, so put its range in `ClientIp::behind([..])`",
-            );
+            log::emit(move || {
+                tracing::error!(
+                    target: "tower_quota",
+                    "{peer} has earned a lock, and sends forwarding headers; if it is your proxy, that \
+                     locks out everyone behind it, so put its range in `ClientIp::behind([..])`",
+                )
+            });
         }
     }
 
     pub(super) fn valid_request_queued(&self) {
         if self.valid_requests_queued.fetch_add(1, Relaxed) + 1 == QUEUED_BEFORE_WARNING {
-            tracing::warn!(
-                target: "tower_quota",
-                "valid requests keep queuing in the lockout behind other requests' handlers; put \
-                 `AuthenticatedLayer` just inside auth, so that they wait only for auth; if the \
-                 handler is the auth, as in a login, there is nothing to change",
-            );
+            log::emit(move || {
+                tracing::warn!(
+                    target: "tower_quota",
+                    "valid requests keep queuing in the lockout behind other requests' handlers; put \
+                     `AuthenticatedLayer` just inside auth, so that they wait only for auth; if the \
+                     handler is the auth, as in a login, there is nothing to change",
+                )
+            });
         }
     }
 }

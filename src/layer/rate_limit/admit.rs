@@ -11,20 +11,22 @@ use crate::{
         is_nested, peer_ip,
     },
     layer::future::{Pending, Step},
-    limiter::{Admitted, Allowance, CompiledPolicy, Engine, PlanRules, RuleSet},
+    limiter::{Admitted, Allowance, CompiledPolicy, Engine, Inputs, PlanRules, RuleSet},
     reply::{Caller, Cause},
     store::types::{Answer, Charge, Decision, Wait},
     util::digest::KeyDigest,
 };
 
-type Read<T> = Option<Box<dyn Fn(RequestHead<'_>) -> T + Send + Sync>>;
-type ReadPlan = Option<Box<dyn Fn(RequestHead<'_>) -> Option<&str> + Send + Sync>>;
+type Read<T> = Box<dyn Fn(RequestHead<'_>) -> T + Send + Sync>;
+type ReadCount = Box<dyn Fn(RequestHead<'_>, &str) -> Option<u64> + Send + Sync>;
+type ReadPlan = Box<dyn Fn(RequestHead<'_>) -> Option<&str> + Send + Sync>;
 
 /// The state that all of a Layer's services share.
 #[derive(Debug)]
 pub(super) struct RateLimit {
     pub(super) engine: Arc<Engine>,
     pub(super) key: Source,
+    pub(super) scopes: Vec<Source>,
     pub(super) resolver: Option<Resolver>,
     pub(super) exemptions: Exemptions,
     pub(super) options: Options,
@@ -33,9 +35,11 @@ pub(super) struct RateLimit {
 /// What a Layer reads from a request besides its key, and what it does with an admitted one.
 #[derive(Default)]
 pub(super) struct Options {
-    pub(super) plan: ReadPlan,
-    pub(super) cost: Read<u64>,
-    pub(super) billing_day: Read<Option<u8>>,
+    pub(super) plan: Option<ReadPlan>,
+    pub(super) cost: Option<Read<u64>>,
+    pub(super) unit_costs: Vec<Read<u64>>,
+    pub(super) count: Option<ReadCount>,
+    pub(super) billing_day: Option<Read<Option<u8>>>,
     pub(super) keeps_charge: bool,
     pub(super) exposes_allowance: bool,
     pub(super) has_axum_route: bool,
@@ -68,7 +72,7 @@ impl RateLimit {
                 else {
                     return self.refuse_unidentified(NoKey::AmbiguousPath, head);
                 };
-                if set.rules.is_empty() {
+                if set.rules.is_empty() && set.meter_units.is_none() {
                     return Step::Forward(None);
                 }
                 if options.has_axum_route && is_nested(head) {
@@ -76,8 +80,10 @@ impl RateLimit {
                 }
                 let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
                 now.billing_day = options.billing_day.as_ref().and_then(|day| day(head));
-                let charge =
-                    Charge { key, cost, now, parts: engine.parts(policy, &set.rules, key, cost) };
+                let charge = match engine.parts(policy, &set.rules, (key, cost), &(&**self, head)) {
+                    Ok(parts) => Charge { key, cost, now, parts },
+                    Err(reason) => return self.refuse_unidentified(reason, head),
+                };
                 match engine.charge(&set, &charge, options.wants_usage) {
                     Answer::Now(ref decision) => self.conclude(&set, &charge, decision, request),
                     Answer::Later(decision) => self.wait_for(decision, set.into_owned(), charge),
@@ -124,7 +130,7 @@ impl RateLimit {
         let trio = match &admitted {
             Admitted::Final { .. } => responder.headers.trio_on_admission(&set.rules, decision),
             Admitted::Open(ledger) => {
-                if ledger.is_metered() {
+                if ledger.has_meter() {
                     ledger.connect(extensions.get_or_insert_default());
                 }
                 None
@@ -197,6 +203,33 @@ impl RateLimit {
             None => peer_ip(request.extensions()).map(ClientAddr::from),
         };
         Caller { account: self.key.loggable(request), key, ..Caller::of(request, address) }
+    }
+}
+
+impl<'a> Inputs for (&'a RateLimit, RequestHead<'a>) {
+    type Error = NoKey<'a>;
+
+    fn scope(&self, position: usize, name: &str) -> Result<KeyDigest, NoKey<'a>> {
+        let (layer, request) = *self;
+        // A request's address has been grouped already.
+        let digest = layer.scopes[position]
+            .with_value(request, |it| layer.engine.scope_digest(name, it, 128));
+        if let Err(NoKey::Miswired { fix }) = digest {
+            layer.engine.responder.log.name_the_fix(fix);
+        }
+        digest
+    }
+
+    fn cost(&self, position: usize, _: &str) -> u64 {
+        self.0.options.unit_costs[position](self.1)
+    }
+
+    fn has_counts(&self) -> bool {
+        self.0.options.count.is_some()
+    }
+
+    fn count(&self, limit: &str) -> Option<u64> {
+        self.0.options.count.as_ref()?(self.1, limit)
     }
 }
 

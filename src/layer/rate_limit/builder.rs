@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{RateLimit, RateLimitLayer, admit::Options};
 use crate::{
     error::BuildError,
-    key::{ClientIp, Exemptions, Key, RequestHead},
+    key::{ClientIp, Exemptions, Key, RequestHead, Source},
     limit::Limit,
-    limiter::{KeyOptions, Policy, Settings, shared_settings},
+    limiter::{Allowance, Dimensions, KeyOptions, Policy, Settings, shared_settings},
     reply::{Headers, Replies},
     store::Store,
     util::clock::ManualClock,
@@ -19,6 +19,8 @@ use crate::{
 pub struct RateLimitBuilder {
     settings: Settings,
     key: Key,
+    scopes: Vec<(String, Key)>,
+    units: Vec<String>,
     client_ip: Option<ClientIp>,
     exemptions: Exemptions,
     options: Options,
@@ -27,10 +29,68 @@ pub struct RateLimitBuilder {
 impl RateLimitBuilder {
     pub(super) fn for_key(key: Key) -> Self {
         let (settings, exemptions, options) = Default::default();
-        Self { settings, key, client_ip: None, exemptions, options }
+        Self {
+            settings,
+            key,
+            scopes: Vec::new(),
+            units: Vec::new(),
+            client_ip: None,
+            exemptions,
+            options,
+        }
     }
 
     shared_settings!();
+
+    /// Declares a part of the Layer's key, such as a project or a model, that a limit can count
+    /// apart for with [`each`](crate::SlidingWindow::each).
+    ///
+    /// `value` is read only for requests whose limits need it. Requests that lack it are treated as
+    /// those that lack the Layer's key are.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Key, RateLimitLayer, SlidingWindow};
+    ///
+    /// #[derive(Clone)]
+    /// struct Account { org: u64, key_id: u64 }
+    ///
+    /// let per_minute = |count| SlidingWindow::new(count, Duration::from_secs(60));
+    /// let limits = RateLimitLayer::builder(Key::extension(|it: &Account| it.org.into()))
+    ///     .scope("key", Key::extension(|it: &Account| it.key_id.into()))
+    ///     .limit(per_minute(500))
+    ///     .limit(per_minute(60).each("key"))
+    ///     .build()?;
+    /// # Ok::<(), tower_quota::BuildError>(())
+    /// ```
+    pub fn scope(mut self, name: impl Into<String>, value: Key) -> Self {
+        self.scopes.push((name.into(), value));
+        self
+    }
+
+    /// Declares something other than requests, such as tokens, that a limit can count in with
+    /// [`unit`](crate::SlidingWindow::unit). `cost` says how many a request is charged as it comes in.
+    pub fn unit(
+        mut self,
+        name: impl Into<String>,
+        cost: impl Fn(RequestHead<'_>) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        self.units.push(name.into());
+        self.options.unit_costs.push(Box::new(cost));
+        self
+    }
+
+    /// Lets a request bring its own count for any limit, such as one that auth read with the
+    /// account. `count` is given the limit's name, and with `None` the policy's count holds.
+    ///
+    /// It comes before the policy's overrides. A bucket's burst changes in proportion.
+    pub fn count_by(
+        mut self,
+        count: impl Fn(RequestHead<'_>, &str) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.count = Some(Box::new(count));
+        self
+    }
 
     /// Chooses each request's [`Plan`](crate::Plan) by name. `None`, or a name that the policy
     /// does not have, gets the default plan.
@@ -42,8 +102,8 @@ impl RateLimitBuilder {
         self
     }
 
-    /// Says how many units each request is charged, under every limit but concurrency.
-    /// The default is 1.
+    /// Says how much each request is charged under the limits that name no unit, other than
+    /// concurrency. The default is 1.
     pub fn cost_by(
         mut self,
         cost: impl Fn(RequestHead<'_>) -> u64 + Send + Sync + 'static,
@@ -102,7 +162,12 @@ impl RateLimitBuilder {
     /// Checks the settings and makes the Layer and its state.
     pub fn build(self) -> Result<RateLimitLayer, BuildError> {
         let key = self.key.build()?;
+        let (names, scopes): (Vec<_>, Vec<_>) = self.scopes.into_iter().unzip();
+        let scopes = scopes.into_iter().map(Key::build).collect::<Result<Vec<_>, _>>()?;
+        let has_axum_route = scopes.iter().chain([&key]).any(Source::has_axum_route);
         let engine = self.settings.build(KeyOptions {
+            dimensions: Some(Dimensions::new(names, self.units)?),
+            scope_prefixes: scopes.iter().map(Source::ipv6_prefix).collect(),
             source: Some(key.clone()),
             ipv6_prefix: key.ipv6_prefix(),
             are_loggable: key.is_loggable(),
@@ -115,9 +180,9 @@ impl RateLimitBuilder {
             return Err(BuildError::new("exempt_addresses", problem));
         }
         let wants_usage = self.options.exposes_allowance || engine.responder.needs_usage();
-        let options = Options { has_axum_route: key.has_axum_route(), wants_usage, ..self.options };
+        let options = Options { has_axum_route, wants_usage, ..self.options };
         Ok(RateLimitLayer {
-            shared: Arc::new(RateLimit { engine, key, resolver, exemptions, options }),
+            shared: Arc::new(RateLimit { engine, key, scopes, resolver, exemptions, options }),
         })
     }
 }

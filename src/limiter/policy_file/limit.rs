@@ -8,9 +8,10 @@ use serde::{
     de::{Error, Visitor},
 };
 
-use super::{super::rule, checked};
-use crate::limit::{
-    Concurrency, Credits, FixedWindow, Limit, SlidingWindow, TokenBucket, UsageCap,
+use super::checked;
+use crate::{
+    limit::{Concurrency, Credits, FixedWindow, Limit, SlidingWindow, TokenBucket, UsageCap},
+    limiter::rule,
 };
 
 /// Flat, and not an enum tagged by `kind`, since serde loses the place of an error in those.
@@ -24,6 +25,9 @@ struct Fields {
     time_zone: Option<String>,
     billing_day: Option<u8>,
     name: Option<String>,
+    #[serde(default)]
+    each: Scopes,
+    unit: Option<String>,
     #[serde(default)]
     shadow: bool,
     metered: Option<bool>,
@@ -40,6 +44,29 @@ enum Kind {
     DailyCap,
     MonthlyCap,
     Credits,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(
+    untagged,
+    expecting = r#"expected a scope such as "model", or a list such as ["key", "model"]"#
+)]
+enum Scopes {
+    #[default]
+    None,
+    One(String),
+    Several(Vec<String>),
+}
+
+impl Scopes {
+    fn take(&mut self) -> impl Iterator<Item = String> + use<> {
+        match std::mem::take(self) {
+            Self::None => Vec::new(),
+            Self::One(scope) => vec![scope],
+            Self::Several(scopes) => scopes,
+        }
+        .into_iter()
+    }
 }
 
 struct Period(Duration);
@@ -68,19 +95,23 @@ impl Fields {
         macro_rules! with {
             ($limit:expr, $($field:ident),*) => {{
                 let limit = $limit;
-                $(let limit = self.$field.take().into_iter().fold(limit, |it, value| it.$field(value));)*
+                $(let limit = match self.$field.take() {
+                    Some(value) => limit.$field(value),
+                    None => limit,
+                };)*
                 limit
             }};
         }
         macro_rules! named {
             ($limit:expr) => {{
-                let limit = with!($limit, name);
+                let limit =
+                    self.each.take().fold(with!($limit, name), |limit, scope| limit.each(scope));
                 Limit::from(if self.shadow { limit.shadow() } else { limit })
             }};
         }
         macro_rules! costed {
             ($limit:expr) => {{
-                let mut limit = $limit;
+                let mut limit = with!($limit, unit);
                 if let Some(statuses) = self.refund_on.take() {
                     limit = limit.refund_on(statuses.into_iter().flat_map(|Statuses(range)| range));
                 }
@@ -107,6 +138,7 @@ impl Fields {
             ("burst", self.burst.is_some()),
             ("time_zone", self.time_zone.is_some()),
             ("billing_day", self.billing_day.is_some()),
+            ("unit", self.unit.is_some()),
             ("metered", self.metered.is_some()),
             ("refund_on", self.refund_on.is_some()),
         ];

@@ -75,6 +75,9 @@ pub(super) fn write_policies<'a>(
             }
             None => write!(list, ";q={count}"),
         };
+        if let Some(unit) = rule.unit_name() {
+            _ = write!(list, r#";qu="{unit}""#);
+        }
         listed.push((limit, name));
     }
     if !listed.is_empty() {
@@ -97,7 +100,11 @@ fn quota_and_window(count: u64, period: Duration, burst: u64) -> (u64, u64) {
 /// A field may not have a name twice, and two Layers can have limits with the same one.
 fn unused_name<'a>(name: &'a str, lists: [&str; 2]) -> Cow<'a, str> {
     let is_taken = |name: &str| {
-        lists.iter().any(|list| list.split('"').any(|taken| taken.eq_ignore_ascii_case(name)))
+        lists.iter().any(|list| {
+            list.split(',')
+                .filter_map(|member| member.split('"').nth(1))
+                .any(|taken| taken.eq_ignore_ascii_case(name))
+        })
     };
     let mut unused = Cow::Borrowed(name);
     for copy in 2.. {

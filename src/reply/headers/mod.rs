@@ -26,7 +26,8 @@ static REFUSAL_NAMES: [HeaderName; 2] = [RETRY_AFTER, CONTENT_TYPE];
 ///   the second at which to call again.
 ///
 /// Of several limits, or several Layers with the same style, the tightest is reported. On a
-/// refusal, it is the one that refused.
+/// refusal, it is the one that refused. A plan with limits in several units reports only one unit:
+/// requests, or if no limit counts those, that of its first limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Headers {

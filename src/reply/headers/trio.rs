@@ -4,9 +4,10 @@ use std::sync::OnceLock;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{super::decimal::decimal, REFUSAL_NAMES};
+use super::REFUSAL_NAMES;
 use crate::{
     limit::room,
+    reply::decimal::decimal,
     store::types::{Decision, Rule},
     util::{
         header_scan::{self, Lines},

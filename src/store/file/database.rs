@@ -14,11 +14,8 @@ use redb::{
     backends::{FileBackend, InMemoryBackend},
 };
 
-use super::{
-    super::memory::Record,
-    encoding::{FORMAT, decode, encode},
-};
-use crate::{error::StoreError, util::digest::KeyDigest};
+use super::encoding::{FORMAT, decode, encode};
+use crate::{error::StoreError, store::memory::Record, util::digest::KeyDigest};
 
 const SETTINGS: TableDefinition<'_, &str, u64> = TableDefinition::new("tower-quota");
 const RECORDS: TableDefinition<'_, u128, &[u8]> = TableDefinition::new("records");

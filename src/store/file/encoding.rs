@@ -2,7 +2,7 @@
 //!
 //! Files written in this form must open in every later version.
 
-use super::super::memory::Record;
+use crate::store::memory::Record;
 use crate::{
     limit::{Balance, MAX_COUNT, MAX_USED, PeriodUsage},
     store::types::RecordKind,

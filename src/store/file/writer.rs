@@ -12,13 +12,11 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{
-    super::memory::Memory,
-    database::{Changes, UsageFile},
-};
+use super::database::{Changes, UsageFile};
 use crate::{
     error::StoreError,
-    util::{clock::Clock, metrics::Health},
+    store::memory::Memory,
+    util::{clock::Clock, log, metrics::Health},
 };
 
 /// Leaves most of the promised second for the write itself.
@@ -53,8 +51,9 @@ impl Writer {
             is_failing: false,
             health: Health::new("file"),
         };
-        let thread =
-            thread::Builder::new().name("tower-quota-file".into()).spawn(|| work.run(inbox))?;
+        let thread = thread::Builder::new()
+            .name("tower-quota-file".into())
+            .spawn(|| log::on_store_thread(|| work.run(inbox)))?;
         Ok(Self { requests: Some(requests), thread: Some(thread) })
     }
 
@@ -112,11 +111,14 @@ impl Work {
         self.health.set_down(outcome.is_err().into());
         match (&outcome, self.is_failing) {
             (Err(error), false) => {
-                tracing::error!(target: "tower_quota", "{error}; caps and credits refuse until it can be written");
+                let error = error.clone();
+                log::emit(
+                    move || tracing::error!(target: "tower_quota", "{error}; caps and credits refuse until it can be written"),
+                );
             }
-            (Ok(()), true) => {
-                tracing::info!(target: "tower_quota", "the usage file is being written again")
-            }
+            (Ok(()), true) => log::emit(
+                move || tracing::info!(target: "tower_quota", "the usage file is being written again"),
+            ),
             _ => {}
         }
         self.is_failing = outcome.is_err();

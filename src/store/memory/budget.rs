@@ -10,7 +10,7 @@ use crate::{
     error::BuildError,
     limit::Debt,
     util::{
-        log::LogBudget,
+        log::{self, LogBudget},
         metrics::Occupancy,
         time::{MINUTE, Tick},
     },
@@ -230,20 +230,24 @@ impl Budget {
             (self.has_evicted.swap(false, Relaxed), self.has_coarsened.swap(false, Relaxed));
         if (has_evicted || has_coarsened) && self.warnings.take(now) {
             let remedy = if has_evicted { "forgetting keys" } else { "giving hits back late" };
-            tracing::warn!(
-                target: "tower_quota",
-                keys,
-                bytes,
-                evictions,
-                "the memory store is full and is {remedy}; raise `max_keys` or `max_bytes`",
-            );
+            log::emit(move || {
+                tracing::warn!(
+                    target: "tower_quota",
+                    keys,
+                    bytes,
+                    evictions,
+                    "the memory store is full and is {remedy}; raise `max_keys` or `max_bytes`",
+                )
+            });
         }
         if self.has_lacked_room.swap(false, Relaxed) && self.errors.take(now) {
-            tracing::error!(
-                target: "tower_quota",
-                keys,
-                "the store has no room for more caps, credits or slots; raise `max_keys` or `max_bytes`",
-            );
+            log::emit(move || {
+                tracing::error!(
+                    target: "tower_quota",
+                    keys,
+                    "the store has no room for more caps, credits or slots; raise `max_keys` or `max_bytes`",
+                )
+            });
         }
     }
 

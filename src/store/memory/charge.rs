@@ -31,6 +31,7 @@ struct Shards<'a> {
 }
 
 impl Memory {
+    /// There must be at least one rule.
     #[inline]
     pub(in crate::store) fn charge(
         &self,
@@ -39,10 +40,8 @@ impl Memory {
         wants_usage: bool,
     ) -> Decision {
         let mut decision = Decision::new(charge.now);
-        if !rules.is_empty() {
-            self.sweep_if_due(charge.now);
-            self.decide(rules, charge, wants_usage, &mut decision);
-        }
+        self.sweep_if_due(charge.now);
+        self.decide(rules, charge, wants_usage, &mut decision);
         decision
     }
 

@@ -224,9 +224,11 @@ impl Memory {
             offenders.note_change(id);
         }
         tables.keep_within(&self.budget, Moment::new(now, None), Some(id));
-        drop(tables);
-        self.budget.report(now.tick);
         cooldown
+    }
+
+    pub(super) fn report_room(&self, now: Tick) {
+        self.budget.report(now);
     }
 
     pub(super) fn locks(&self, rule: &FailureRule, now: Tick) -> Vec<(ClientAddr, Micros)> {

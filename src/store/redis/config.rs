@@ -5,13 +5,12 @@ use std::{fmt, sync::Arc, time::Duration};
 use redis::{ClientTlsConfig, TlsCertificates};
 
 use super::{
-    super::Outage,
     Memory, Redis,
     servers::{Servers, Urls},
 };
 use crate::{
     error::{BuildError, checked_name, checked_period},
-    store::MemoryStore,
+    store::{MemoryStore, Outage},
     util::{digest::Digester, time::SECOND},
 };
 

@@ -172,3 +172,15 @@ fn sweep_spares_an_offender_whose_next_lock_would_be_longer() {
         clock.advance(HOUR);
     }
 }
+
+#[test]
+fn scope_values_of_a_busy_key_expire_one_by_one() {
+    let (clock, store) = (ManualClock::new(), room_for(10_000));
+    let limiter = limiter_in(&store, &clock, SlidingWindow::new(9, HOUR).each("user"));
+    for user in 0..4_000_u64 {
+        clock.advance(HOUR / 1_000);
+        at_once(limiter.scope("user", user).check("org")).unwrap();
+    }
+    assert!((1_000..1_200).contains(&store.stats().keys), "{:?}", store.stats());
+    assert_eq!(store.stats().evictions, 0);
+}

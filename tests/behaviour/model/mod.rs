@@ -6,6 +6,7 @@ mod bucket;
 mod ledger;
 mod lockout;
 mod paid_api;
+pub(crate) mod scopes;
 mod truthfulness;
 mod window;
 

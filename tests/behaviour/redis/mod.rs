@@ -9,6 +9,7 @@ mod load;
 mod outages;
 mod proxy;
 mod same_answers;
+mod scopes;
 mod server;
 mod storage;
 mod topologies;
@@ -54,6 +55,12 @@ impl io::Write for LogWriter {
 
 fn log() -> String {
     String::from_utf8(LOG.lock().unwrap().clone()).unwrap()
+}
+
+/// The store's events are written by another thread.
+#[track_caller]
+fn await_log(text: &str) {
+    eventually(&format!("the log has {text:?}"), || log().contains(text));
 }
 
 /// A store that a slow machine cannot push into an outage.

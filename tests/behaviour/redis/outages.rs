@@ -36,10 +36,10 @@ fn absent_at_start_up_under_load() {
     let _turn = turn();
     let mut server = Server::stopped("");
     let load = Load::unprepared(RedisStore::new(server.url()));
-    assert!(log().contains(&format!("Redis at 127.0.0.1:{} is unavailable", server.port)));
+    await_log(&format!("Redis at 127.0.0.1:{} is unavailable", server.port));
     server.run();
     load.prepare();
-    assert!(log().contains("is back"));
+    await_log("is back");
     load.balances();
 }
 
@@ -70,7 +70,7 @@ fn frozen_under_load() {
         server.signal(Signal::CONT);
         load.recovers();
     }
-    assert!(log().contains("no answer within 100ms"));
+    await_log("no answer within 100ms");
     load.balances();
 }
 
@@ -86,7 +86,7 @@ fn out_of_memory_under_load() {
         server.command("CONFIG SET maxmemory 0");
         load.recovers();
     }
-    assert!(log().contains("OOM"));
+    await_log("OOM");
     load.balances();
 }
 

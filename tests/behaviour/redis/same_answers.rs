@@ -13,7 +13,7 @@ use crate::{
     support::{MAX_COUNT, REDIS_URL_VARIABLE},
 };
 
-const SUITE: [&str; 19] = [
+const SUITE: [&str; 20] = [
     "client_ip::",
     "concurrency::",
     "credits::",
@@ -29,6 +29,7 @@ const SUITE: [&str; 19] = [
     "plans::",
     "refusals::",
     "routes::",
+    "scopes::",
     "settlement::",
     "shadow::",
     "stacking::",

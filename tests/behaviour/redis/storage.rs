@@ -217,7 +217,7 @@ fn damaged_key_is_reported_and_left_alone_while_others_are_served() {
         assert_eq!(server.query::<String>(&read.replace("{}", &name)), kept);
         assert_eq!(server.query::<i64>(&format!("TTL {name}")), -1);
     }
-    assert!(log().contains(&format!("Redis failed on the key {}", name(&credits, "string"))));
+    await_log(&format!("Redis failed on the key {}", name(&credits, "string")));
     assert_eq!(remaining(&credits, "sound"), 96);
 
     server.command(&format!("DEL {}", name(&credits, "string")));
@@ -252,7 +252,7 @@ fn window_with_impossible_numbers_fails_no_other_key_and_stalls_no_server() {
         let outcomes = block_on(futures_util::future::join_all(calls));
         assert_eq!(outcomes[0].as_ref().unwrap_err().cause(), Cause::Unavailable);
         assert!(outcomes[1].is_ok());
-        assert!(log().contains(&format!("Redis failed on the key {}", name(&window, key))));
+        await_log(&format!("Redis failed on the key {}", name(&window, key)));
     }
     assert!(!log().contains("is unavailable"));
 }

@@ -83,7 +83,7 @@ fn demoted_primary_is_left_until_it_is_promoted_again() {
     let load = Load::start(RedisStore::new(server.url()));
     server.command(&format!("REPLICAOF 127.0.0.1 {}", nobody.port));
     load.fails_closed();
-    eventually("the cause is logged", || log().contains("it is a replica"));
+    await_log("it is a replica");
     server.command("REPLICAOF NO ONE");
     load.recovers();
     load.balances();

@@ -1,26 +1,23 @@
 //! The script's arguments and its reply, which are MessagePack since Lua reads and writes that in C.
 
 pub(super) mod ops;
+mod reply;
 mod spec;
 
 use std::{sync::Arc, time::Duration};
 
-use redis::{Cmd, Value};
-use rmp::{
-    decode::MessageLen,
-    encode::{self, ByteBuf},
-};
+use redis::Cmd;
+use rmp::encode::{self, ByteBuf};
 
+pub(super) use self::reply::{Garbled, Reply, Status};
 use self::spec::RuleSpec;
-use super::{
-    super::remote::{Key, Target},
-    Settings,
-};
+use super::Settings;
 use crate::{
-    error::StoreError,
     limit::{FailureRule, Moment},
+    store::remote::{Key, Target},
     util::{
         clock::{Clock, unix_time},
+        digest::KeyDigest,
         time::{CENTURY, DAY, MINUTE, Micros, Now, SECOND, Tick, micros},
     },
 };
@@ -89,6 +86,10 @@ pub(super) struct Call {
     has_manual_clock: bool,
     tick: Option<Tick>,
     keys: Vec<String>,
+    /// The hashes of scopes' values. The script finds them after the others.
+    scoped_keys: Vec<String>,
+    /// The digests of those that belong to the last of `keys`.
+    own_scoped: Vec<KeyDigest>,
     /// Each list of limits is written once, and known by its place.
     set_ids: Vec<SetId>,
     sets: ByteBuf,
@@ -119,6 +120,8 @@ impl Call {
             has_manual_clock: false,
             tick: None,
             keys: Vec::new(),
+            scoped_keys: Vec::new(),
+            own_scoped: Vec::new(),
             set_ids: Vec::new(),
             sets: open_array(),
             steps: open_array(),
@@ -130,6 +133,7 @@ impl Call {
     /// Adds a key, with the steps that `write` adds. Keys in a row with the same steps share them.
     pub(super) fn key(&mut self, name: String, mode: Mode, write: impl FnOnce(&mut Self)) {
         self.keys.push(name);
+        self.own_scoped.clear();
         let (start, values_before) = (self.steps.as_vec().len(), self.step_values);
         self.number(mode as u64);
         for _ in [KEY_COUNT_AT, LAST_INDEX_AT] {
@@ -193,22 +197,39 @@ impl Call {
         let from = Moment { unix: hour * HOUR, billing_day, ..Moment::default() };
         let parts = charge.parts.as_ref().map(|parts| Arc::as_ptr(parts).addr());
         let id = SetId::Limits { rules: Arc::as_ptr(rules).addr(), parts, only, billing_day, hour };
-        let specs = only.map_or(0..rules.len(), |limit| limit..limit + 1).map(|limit| {
-            let part = target.part(limit);
-            let mut spec = RuleSpec::of_limit(part, from);
-            spec.numbers
-                .extend(parts.map(|_| part.cost.map_or(("is_idle", 1), |cost| ("cost", cost))));
-            spec
+        self.set(id, |call| {
+            let spec = |limit| {
+                let part = target.part(limit);
+                let mut spec = RuleSpec::of_limit(part, from);
+                spec.numbers
+                    .extend(parts.map(|_| part.cost.map_or(("is_idle", 1), |cost| ("cost", cost))));
+                spec.numbers.extend(
+                    (part.key != charge.key).then(|| ("scoped", call.scoped_key(part.key))),
+                );
+                spec
+            };
+            only.map_or(0..rules.len(), |limit| limit..limit + 1).map(spec).collect()
+        })
+    }
+
+    /// Returns the place of a scoped hash among the call's. It has its key's hash tag, and so its slot.
+    fn scoped_key(&mut self, digest: KeyDigest) -> u64 {
+        let own = self.own_scoped.iter().position(|&known| known == digest).unwrap_or_else(|| {
+            let owner = self.keys.last().map_or("", String::as_str);
+            self.scoped_keys.push(digest.with_hex(|scope| [owner, ":", scope].concat()));
+            self.own_scoped.push(digest);
+            self.own_scoped.len() - 1
         });
-        self.set(id, specs)
+        (self.scoped_keys.len() - self.own_scoped.len() + own + 1) as u64
     }
 
     pub(super) fn lockout(&mut self, rule: &FailureRule) -> &mut Self {
-        self.set(SetId::Lockout(*rule), RuleSpec::of_lockout(rule).into_iter())
+        self.set(SetId::Lockout(*rule), |_| RuleSpec::of_lockout(rule).into())
     }
 
-    fn set(&mut self, id: SetId, specs: impl ExactSizeIterator<Item = RuleSpec>) -> &mut Self {
+    fn set(&mut self, id: SetId, specs: impl FnOnce(&mut Self) -> Vec<RuleSpec>) -> &mut Self {
         let place = self.set_ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+            let specs = specs(self);
             let Ok(_) = encode::write_array_len(&mut self.sets, specs.len() as u32);
             for RuleSpec { field, kind, numbers } in specs {
                 write_table(&mut self.sets, &[("field", &field), ("kind", kind)], &numbers);
@@ -227,6 +248,7 @@ impl Call {
         let numbers = [
             ("instance", instance),
             ("number", self.number),
+            ("keys", self.keys.len() as u64),
             ("lease", micros(lease)),
             ("spare", spare),
             ("journal_life", JOURNAL_LIFE),
@@ -238,7 +260,11 @@ impl Call {
         fill_in(&mut self.steps, 0, self.step_values);
 
         let mut command = redis::cmd("EVALSHA");
-        command.arg(script).arg(self.keys.len()).arg(self.keys);
+        command
+            .arg(script)
+            .arg(self.keys.len() + self.scoped_keys.len())
+            .arg(self.keys)
+            .arg(self.scoped_keys);
         command.arg(heading.as_slice()).arg(self.sets.as_slice()).arg(self.steps.as_slice());
         command
     }
@@ -292,79 +318,39 @@ fn write_text(bytes: &mut ByteBuf, text: &str) {
     let Ok(()) = encode::write_str(bytes, text);
 }
 
-/// The rest of a reply.
-pub(super) struct Reply<'a>(&'a [u8]);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// What the script says of one key.
-pub(super) enum Status<'a> {
-    /// The steps ran at this time, in this call or the lost one, and gave these answers.
-    Ran(Micros, Reply<'a>),
-    /// The lost call never ran, and now never will.
-    NotRun,
-    Failed(&'a str),
-}
-
-/// A reply that the script cannot have written from sound state.
-pub(super) struct Garbled;
-
-impl<'a> Reply<'a> {
-    /// Also gives the server's time.
-    pub(super) fn open(reply: &'a Value) -> Result<(Self, Micros), Garbled> {
-        let Value::BulkString(bytes) = reply else {
-            return Err(Garbled);
-        };
-        let mut bytes = bytes.as_slice();
-        rmp::decode::read_array_len(&mut bytes).map_err(|_| Garbled)?;
-        let mut reply = Self(bytes);
-        let time = reply.number()?;
-        Ok((reply, time))
-    }
-
-    pub(super) fn status(&mut self, server_time: Micros) -> Result<Status<'a>, Garbled> {
-        const STATUSES: u64 = 3;
-        if let Ok(cause) = self.text() {
-            return Ok(Status::Failed(cause));
+    fn call_with(numbers: &[u64]) -> Call {
+        let caller = Caller { instance: 1, lease: Duration::ZERO, date: 0, sets_the_time: false };
+        let mut call = Call::new(1, caller);
+        for (key, &number) in numbers.iter().enumerate() {
+            call.key(key.to_string(), Mode::Plain, |call| _ = call.step("charge").number(number));
         }
-        let heading = self.number()?;
-        let mut answers = self.take(heading / STATUSES)?;
-        Ok(match heading % STATUSES {
-            0 => Status::Ran(server_time, answers),
-            1 => Status::NotRun,
-            _ => Status::Ran(answers.number()?, answers),
-        })
+        call
     }
 
-    /// Splits off the next `count` values, whatever they are.
-    fn take(&mut self, count: u64) -> Result<Self, Garbled> {
-        let start = self.0;
-        for _ in 0..count {
-            let length = MessageLen::len_of(self.0).map_err(|_| Garbled)?;
-            self.0 = &self.0[length..];
+    #[test]
+    fn only_keys_in_a_row_with_the_same_steps_share_them() {
+        let values = |numbers| call_with(numbers).step_values;
+        assert_eq!(values(&[7, 7, 7]), values(&[7]));
+        assert_eq!(values(&[7, 8, 7]), 3 * values(&[7]));
+        assert_eq!(call_with(&[8, 7, 7, 7]).last_part.1, 3);
+    }
+
+    #[test]
+    fn scoped_hash_is_named_once_for_each_key_and_has_that_keys_tag() {
+        let mut call = call_with(&[]);
+        let [one, other] = [1, 2].map(|low| KeyDigest { high: 0, low });
+        let mut places = Vec::new();
+        for owner in ["{a}", "{b}"] {
+            call.key(owner.into(), Mode::Plain, |call| {
+                places.extend([one, other, one].map(|digest| call.scoped_key(digest)));
+            });
         }
-        Ok(Self(&start[..start.len() - self.0.len()]))
-    }
-
-    pub(super) fn number(&mut self) -> Result<u64, Garbled> {
-        rmp::decode::read_int(&mut self.0).map_err(|_| Garbled)
-    }
-
-    pub(super) fn numbers<const N: usize>(&mut self) -> Result<[u64; N], Garbled> {
-        let mut numbers = [0; N];
-        for number in &mut numbers {
-            *number = self.number()?;
-        }
-        Ok(numbers)
-    }
-
-    pub(super) fn text(&mut self) -> Result<&'a str, Garbled> {
-        let (text, rest) = rmp::decode::read_str_from_slice(self.0).map_err(|_| Garbled)?;
-        self.0 = rest;
-        Ok(text)
-    }
-}
-
-impl From<Garbled> for StoreError {
-    fn from(Garbled: Garbled) -> Self {
-        Self::new("Redis sent a reply that makes no sense")
+        assert_eq!(places, [1, 2, 1, 3, 4, 3]);
+        let tags: Vec<_> = call.scoped_keys.iter().map(|name| &name[..4]).collect();
+        assert_eq!(tags, ["{a}:", "{a}:", "{b}:", "{b}:"]);
     }
 }

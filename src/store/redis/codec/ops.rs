@@ -2,17 +2,15 @@
 
 use smallvec::SmallVec;
 
-use super::{
-    super::{
-        super::remote::{Action, Context, Op, Reading, Record, Request},
-        link::Leases,
-    },
-    Call, Garbled, Reply,
-};
+use super::{Call, Garbled, Reply};
 use crate::{
     error::{StoreError, TopUpError},
     limit::{Balance, Change, MAX_COUNT},
-    store::types::{Adjustment, LimitPart, TopUp},
+    store::{
+        redis::link::Leases,
+        remote::{Action, Context, Op, Reading, Record, Request},
+        types::{Adjustment, LimitPart, TopUp},
+    },
     util::time::Tick,
 };
 

@@ -9,14 +9,17 @@ use redis::{Pipeline, ServerError, Value};
 use tokio::time::Instant;
 
 use super::{
-    super::codec::{Call, Caller, Garbled, Reply, SCRIPT, Status},
     Message,
     connection::{skew, unavailable, within},
     driver::Driver,
     node::{Node, State},
     queue::Queue,
 };
-use crate::{error::StoreError, util::digest::KeyDigest};
+use crate::{
+    error::StoreError,
+    store::redis::codec::{Call, Caller, Garbled, Reply, SCRIPT, Status},
+    util::{digest::KeyDigest, log},
+};
 
 /// The server has one to work on while this side reads the other. With more, or with two sent at the
 /// same moment, it reads them together and answers them together, and each side waits for the other.
@@ -250,7 +253,8 @@ impl Driver {
     fn back_off(&mut self, key: KeyDigest, error: &StoreError) {
         self.nodes.health.errors.increment(1);
         if self.log.has_room() {
-            tracing::error!(target: "tower_quota", "{error}");
+            let error = error.clone();
+            log::emit(move || tracing::error!(target: "tower_quota", "{error}"));
         }
         if let Some(queue) = self.queues.get_mut(&key) {
             queue.give_up(error, None);

@@ -8,14 +8,15 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{
-    super::{
+use super::{CONNECT_TIMEOUT, Inbox, Message};
+use crate::{
+    error::StoreError,
+    store::redis::{
         Settings,
         codec::{Call, Caller, FORMAT, Reply, SCRIPT},
     },
-    CONNECT_TIMEOUT, Inbox, Message,
+    util::clock::unix_time,
 };
-use crate::{error::StoreError, util::clock::unix_time};
 
 /// Finds a connection that has died while idle, before a request does.
 const HEARTBEAT: Duration = Duration::from_secs(1);

@@ -15,12 +15,15 @@ use tokio::{
 };
 
 use super::{
-    super::Settings,
     CONNECT_TIMEOUT, Inbox, Message,
     node::{Log, Nodes, State},
     queue::Queue,
 };
-use crate::{error::StoreError, util::digest::KeyDigest};
+use crate::{
+    error::StoreError,
+    store::redis::Settings,
+    util::{digest::KeyDigest, log},
+};
 
 /// How often to try again what a server that is up would not take.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -91,7 +94,9 @@ impl Driver {
             tokio::task::yield_now().await;
         }
         if let unsent @ 1.. = Arc::strong_count(&self.debts) - 1 {
-            tracing::error!(target: "tower_quota", unsent, "stopping with settlements that Redis has not taken");
+            log::emit(
+                move || tracing::error!(target: "tower_quota", unsent, "stopping with settlements that Redis has not taken"),
+            );
         }
     }
 
@@ -110,7 +115,9 @@ impl Driver {
                     let is_kept =
                         queue.push_owed(command, has_room.then(|| Arc::clone(&self.debts)));
                     if !is_kept && self.log.has_room() {
-                        tracing::error!(target: "tower_quota", "{MAX_DEBTS} settlements are waiting for Redis, and more are being dropped");
+                        log::emit(
+                            move || tracing::error!(target: "tower_quota", "{MAX_DEBTS} settlements are waiting for Redis, and more are being dropped"),
+                        );
                     }
                 }
                 self.schedule(key.id, now);
@@ -212,7 +219,8 @@ impl Driver {
         if self.next_deadline.is_some_and(|deadline| deadline <= now) {
             let error = late(&self.settings);
             if self.queues.values().any(|queue| queue.is_overdue(now)) && self.log.has_room() {
-                tracing::warn!(target: "tower_quota", "{error}");
+                let error = error.clone();
+                log::emit(move || tracing::warn!(target: "tower_quota", "{error}"));
             }
             let deadlines =
                 self.queues.values_mut().filter_map(|queue| queue.give_up(&error, Some(now)));
@@ -228,7 +236,10 @@ impl Driver {
             self.nodes.report_health(now);
             for queue in self.queues.values_mut() {
                 if queue.abandon_unconfirmed(now) && self.log.has_room() {
-                    tracing::error!(target: "tower_quota", key = queue.name, "a call to Redis was lost a day ago, and may have charged a request that got a 503");
+                    let key = queue.name.clone();
+                    log::emit(
+                        move || tracing::error!(target: "tower_quota", key, "a call to Redis was lost a day ago, and may have charged a request that got a 503"),
+                    );
                 }
             }
             self.schedule_all(now);

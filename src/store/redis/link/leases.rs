@@ -3,7 +3,7 @@
 //! Redis is told how many there are, and never to free one. So saying it again does no harm, and
 //! puts right whatever a lost call or a restart of the server has done.
 
-use super::super::{super::remote::Target, codec::Call};
+use crate::store::{redis::codec::Call, remote::Target};
 use crate::{
     limit::Class,
     store::types::{Decision, LimitPart},

@@ -31,11 +31,15 @@ use tokio::{
 
 pub(super) use self::leases::Leases;
 use self::{batch::BatchResult, connection::Connection, driver::Driver, topology::Layout};
-use super::{
-    super::remote::{Key, Link, Op, Patience, RemoteLayer},
-    Settings,
+use super::Settings;
+use crate::{
+    error::StoreError,
+    store::{
+        remote::{Key, Link, Op, Patience, RemoteLayer},
+        types::Wait,
+    },
+    util::{digest::KeyDigest, log},
 };
-use crate::{error::StoreError, store::types::Wait, util::digest::KeyDigest};
 
 /// For a connection and its handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -85,7 +89,8 @@ pub(super) fn start(settings: Arc<Settings>) -> io::Result<(Box<dyn Link>, LinkT
     let (own_inbox, is_down) = (inbox.clone(), Arc::clone(&link.is_down));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let thread = thread::Builder::new().name("tower-quota-redis".into()).spawn(move || {
-        runtime.block_on(async { Driver::new(settings, own_inbox, is_down).run(messages).await });
+        let driver = async { Driver::new(settings, own_inbox, is_down).run(messages).await };
+        log::on_store_thread(|| runtime.block_on(driver));
         // A name lookup cannot be cancelled, and is not worth waiting for.
         runtime.shutdown_background();
     })?;

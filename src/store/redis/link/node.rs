@@ -13,14 +13,23 @@ use redis::ConnectionAddr;
 use tokio::{task::AbortHandle, time::Instant};
 
 use super::{
-    super::{super::remote::Key, Settings, codec::with_tag},
     Inbox,
     connection::{self, Connection},
     topology::{self, Layout, SLOTS},
 };
 use crate::{
     error::StoreError,
-    util::{clock::Clock, digest::KeyDigest, log::LogBudget, metrics::Health, time::SECOND},
+    store::{
+        redis::{Settings, codec::with_tag},
+        remote::Key,
+    },
+    util::{
+        clock::Clock,
+        digest::KeyDigest,
+        log::{self, LogBudget},
+        metrics::Health,
+        time::SECOND,
+    },
 };
 
 /// Stands for the server of any slot that has none, as all have until the layout is known.
@@ -126,7 +135,9 @@ impl Nodes {
             }
             Err(error) => {
                 if self.log.has_room() {
-                    tracing::warn!(target: "tower_quota", "{error}; a failover would go unnoticed");
+                    log::emit(
+                        move || tracing::warn!(target: "tower_quota", "{error}; a failover would go unnoticed"),
+                    );
                 }
                 return;
             }
@@ -171,10 +182,14 @@ impl Nodes {
             (State::Down(known), State::Down(error)) if known == error => {}
             (_, State::Down(error)) if self.log.has_room() => {
                 let outage = self.settings.outage;
-                tracing::error!(target: "tower_quota", ?outage, "{error}");
+                let error = error.clone();
+                log::emit(move || tracing::error!(target: "tower_quota", ?outage, "{error}"));
             }
             (State::Down(_), State::Up(_)) if self.log.has_room() => {
-                tracing::info!(target: "tower_quota", "Redis at {address} is back");
+                let address = address.clone();
+                log::emit(
+                    move || tracing::info!(target: "tower_quota", "Redis at {address} is back"),
+                );
             }
             _ => {}
         }
@@ -182,11 +197,14 @@ impl Nodes {
             && let Some(policy) = &connection.eviction_policy
             && self.log.has_room()
         {
-            tracing::warn!(
-                target: "tower_quota",
-                "Redis at {address} has `maxmemory-policy {policy}`, which can erase caps, credits \
-                 and locks; set it to `noeviction`",
-            );
+            let (address, policy) = (address.clone(), policy.clone());
+            log::emit(move || {
+                tracing::warn!(
+                    target: "tower_quota",
+                    "Redis at {address} has `maxmemory-policy {policy}`, which can erase caps, credits \
+                     and locks; set it to `noeviction`",
+                )
+            });
         }
         self.health.errors.increment(u64::from(matches!(state, State::Down(_))));
         (*old, *epoch) = (state, *epoch + 1);

@@ -7,15 +7,13 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{
-    super::{
-        super::remote::{Action, Context, IfLost, Key, Op, RemoteLayer},
-        codec::{self, Call, Garbled, JOURNAL_LIFE, Mode, Reply, ops},
-    },
-    Leases,
-};
+use super::Leases;
 use crate::{
     error::StoreError,
+    store::{
+        redis::codec::{self, Call, Garbled, JOURNAL_LIFE, Mode, Reply, ops},
+        remote::{Action, Context, IfLost, Key, Op, RemoteLayer},
+    },
     util::time::{Micros, Now, Tick},
 };
 

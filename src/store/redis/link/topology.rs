@@ -15,10 +15,10 @@ use redis::{
 use tokio::time::sleep;
 
 use super::{
-    super::{Settings, servers::Arrangement},
     CONNECT_TIMEOUT, Inbox, Message,
     connection::{unavailable, within},
 };
+use crate::store::redis::{Settings, servers::Arrangement};
 
 pub(super) const SLOTS: u16 = 16_384;
 

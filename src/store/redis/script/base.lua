@@ -1,4 +1,4 @@
--- What every part of the script shares: the call, the time, and the fields of the key at hand.
+-- What every part of the script shares: the call, the time, and the hash of the key at hand.
 --
 -- Numbers are doubles, and so exact only below 2^53. Times are in microseconds.
 
@@ -23,22 +23,31 @@ end
 -- For durations and for calendars. Only a manual clock sets them apart from the real time.
 local now, date = real_time, real_time
 
--- One hash holds all that a Layer knows of a key, so that a cluster moves it in one piece.
-local key
+-- One hash holds all that a Layer knows of a key. Each value of a scope has one of its own, so that it
+-- expires by itself. A hash has:
+--   key      its name
+--   states   the states that have been read from it, by field
+--   touched  the `count` of them that have changed
+--   changes  other fields, which are to be written, or if false, deleted
+--   needed   until when it must now live, if it is not known to live that long
+local function new_hash(key)
+  return { key = key, states = {}, touched = {}, count = 0 }
+end
 
--- Fields other than limits' states, which are to be written, or if false, deleted.
-local changes
+-- The hash of the key at hand. One table serves key after key: making tables is what Lua is slowest at.
+local own = new_hash()
 
-local function get(field)
+local function get(hash, field)
+  local changes = hash.changes
   if changes and changes[field] ~= nil then
     return changes[field]
   end
-  return command('HGET', key, field)
+  return command('HGET', hash.key, field)
 end
 
-local function put(field, value)
-  changes = changes or {}
-  changes[field] = value
+local function put(hash, field, value)
+  hash.changes = hash.changes or {}
+  hash.changes[field] = value
 end
 
 local function damaged(field)

@@ -3,12 +3,12 @@
 --
 -- An instance has one call at a time for a key, and sends no other until it knows. So the key need
 -- only keep each instance's last call: its number, its time and its answers. They are written with
--- its charges, in one command, and so survive a failover or are lost together.
+-- its charges, in one script, and so survive a failover or are lost together.
 local function open_journal()
   local TAG, HEAD, HEAD_SIZE, ROSTER = 106, '<BI7I7', 15, 'calls'
 
   local function read(field)
-    local entry = get(field)
+    local entry = get(own, field)
     if not entry then
       return 0, 0, ''
     elseif #entry < HEAD_SIZE or entry:byte() ~= TAG then
@@ -18,27 +18,27 @@ local function open_journal()
     return number, time, entry:sub(HEAD_SIZE + 1)
   end
 
-  local own = string.format('call:%d', call.instance)
-  local last_number, last_time, last_answers = read(own)
+  local entry_field = string.format('call:%d', call.instance)
+  local last_number, last_time, last_answers = read(entry_field)
 
   -- Instances come and go, and a balance's hash never expires.
   local function enrol()
-    local roster = { own }
-    for field in (get(ROSTER) or ''):gmatch('%S+') do
+    local roster = { entry_field }
+    for field in (get(own, ROSTER) or ''):gmatch('%S+') do
       if select(2, read(field)) + call.journal_life > real_time then
         roster[#roster + 1] = field
-      elseif field ~= own then
-        put(field, false)
+      elseif field ~= entry_field then
+        put(own, field, false)
       end
     end
-    put(ROSTER, table.concat(roster, ' '))
+    put(own, ROSTER, table.concat(roster, ' '))
   end
 
   local function write(number, answers)
     if last_number == 0 then
       enrol()
     end
-    put(own, pack(HEAD, TAG, number, real_time) .. answers)
+    put(own, entry_field, pack(HEAD, TAG, number, real_time) .. answers)
   end
 
   return last_number, last_time, last_answers, write

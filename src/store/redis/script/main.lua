@@ -23,7 +23,11 @@ local function serve_once(index, last)
     error('this call was given up', 0)
   end
   serve(index, last)
-  if touched_count > 0 then
+  if changed_scopes then
+    -- The key's own hash may have no state to keep it alive for the journal.
+    own.needed = max(own.needed or 0, now + call.journal_life)
+  end
+  if own.count > 0 or changed_scopes then
     local answers = {}
     for position = start + 1, length do
       answers[position - start] = output[position]
@@ -46,7 +50,7 @@ local function recover(index)
     -- This call may itself be one that was given up, and must not undo a later entry.
     if last_number < input[index] then
       write(input[index], '')
-      needed = now + call.journal_life
+      own.needed = now + call.journal_life
       save()
     end
   end
@@ -57,13 +61,13 @@ local mode, first, last, last_key, position, start = PLAIN, 0, 0, 0, 0, 0
 
 local function serve_the_rest()
   local keys = KEYS
-  for next_key = position + 1, #keys do
+  for next_key = position + 1, call.keys do
     position, start = next_key, length + 1
     if position > last_key then
       mode, last_key = input[last + 1], last_key + input[last + 2]
       first, last = last + 4, input[last + 3]
     end
-    key, changes, needed, touched_count = keys[next_key], nil, nil, 0
+    own.key, own.changes, own.needed, own.count, changed_scopes = keys[next_key], nil, nil, 0, nil
     output[start], length = DONE, start
     if mode == PLAIN then
       serve(first, last)

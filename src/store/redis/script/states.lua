@@ -3,24 +3,27 @@
 --
 -- A script has no rollback, so nothing is written until all of a key's steps have succeeded.
 
--- One table for each field, used again for key after key: making tables is what Lua is slowest at.
-local states, made = {}, {}
-local touched, touched_count = {}, 0
+local made, scoped = {}, {}
 
--- Until when the hash must now live, if it is not known to live that long.
-local needed
+-- The scoped hashes that the key at hand has changed.
+local changed_scopes
 
 local sets = cmsgpack.unpack(ARGV[2])
 for _, set in ipairs(sets) do
   for _, limit in ipairs(set) do
-    local kind, state = made[limit.kind] or kinds[limit.kind](), states[limit.field] or {}
-    made[limit.kind], states[limit.field] = kind, state
-    limit.kind, limit.state = kind, state
+    local kind, hash, place = made[limit.kind] or kinds[limit.kind](), own, limit.scoped
+    if place then
+      hash = scoped[place] or new_hash(KEYS[call.keys + place])
+      scoped[place] = hash
+    end
+    local state = hash.states[limit.field] or {}
+    made[limit.kind], hash.states[limit.field] = kind, state
+    limit.kind, limit.hash, limit.state = kind, hash, state
   end
 end
 
 local function load(limit)
-  local state = limit.state
+  local state, key = limit.state, limit.hash.key
   if state.key ~= key then
     limit.kind.read(limit, state, command('HGET', key, limit.field))
     state.key, state.changed_by, state.expires_at = key, false, 0
@@ -29,19 +32,23 @@ local function load(limit)
 end
 
 local function touch(limit, state)
-  local kept = state.kept
+  local hash, kept = limit.hash, state.kept
   if state.expires_at > kept or now > kept then
-    needed = max(needed or 0, state.expires_at)
+    hash.needed = max(hash.needed or 0, state.expires_at)
   end
   if not state.changed_by then
-    touched_count = touched_count + 1
-    touched[touched_count], state.changed_by = state, limit
+    local count = hash.count + 1
+    hash.count, hash.touched[count], state.changed_by = count, state, limit
+    if count == 1 and hash ~= own then
+      changed_scopes = changed_scopes or {}
+      changed_scopes[#changed_scopes + 1] = hash
+    end
   end
 end
 
 -- Works out how long the hash will live if it must live until `ends_at`. Returns that, and any command
 -- to see to it once the hash is written: only before then can a new hash be told from a lasting one.
-local function plan_life(ends_at)
+local function plan_life(key, ends_at)
   local ttl, life = command('PTTL', key), max(ends_at - now, 0)
   if ttl == -1 then
     return FOREVER
@@ -56,7 +63,7 @@ local function plan_life(ends_at)
 end
 
 -- Lua cannot pass more than some thousands of arguments.
-local function in_parts(name, list, count)
+local function in_parts(name, key, list, count)
   for from = 1, count, 1000 do
     command(name, key, unpack(list, from, count < from + 999 and count or from + 999))
   end
@@ -64,14 +71,14 @@ end
 
 local arguments = {}
 
-local function save()
-  local kept, keep
-  if needed then
-    kept, keep = plan_life(needed)
+local function save_hash(hash)
+  local key, touched, kept, keep = hash.key, hash.touched, nil, nil
+  if hash.needed then
+    kept, keep = plan_life(key, hash.needed)
   end
 
   local arguments, count, deleted = arguments, 0, nil
-  for index = 1, touched_count do
+  for index = 1, hash.count do
     local state = touched[index]
     local limit = state.changed_by
     if kept then
@@ -80,8 +87,9 @@ local function save()
     arguments[count + 1], arguments[count + 2] = limit.field, limit.kind.write(limit, state)
     count = count + 2
   end
-  if changes then
-    for field, value in next, changes do
+  -- Writing a state can add to these.
+  if hash.changes then
+    for field, value in next, hash.changes do
       if value then
         arguments[count + 1], arguments[count + 2], count = field, value, count + 2
       else
@@ -93,11 +101,20 @@ local function save()
 
   -- This comes first: a server that is out of memory refuses only a script's first write, and
   -- never a deletion.
-  in_parts('HSET', arguments, count)
+  in_parts('HSET', key, arguments, count)
   if keep then
     command(unpack(keep))
   end
   if deleted then
-    in_parts('HDEL', deleted, #deleted)
+    in_parts('HDEL', key, deleted, #deleted)
   end
+end
+
+local function save()
+  if changed_scopes then
+    for _, hash in ipairs(changed_scopes) do
+      save_hash(hash)
+    end
+  end
+  save_hash(own)
 end

@@ -66,10 +66,10 @@ local function make_other_steps()
   function steps.top_up(index)
     local limit, receipt = sets[input[index + 1]][1], 'top-up:' .. input[index + 2]
     local state, outcome = load(limit), 2
-    if get(receipt) then
+    if get(limit.hash, receipt) then
       outcome = 0
     elseif limit.kind.top_up(state, input[index + 3]) then
-      put(receipt, '')
+      put(limit.hash, receipt, '')
       touch(limit, state)
       outcome = 1
     end
@@ -114,17 +114,17 @@ local function make_other_steps()
   -- The two steps of a lockout's list of addresses, which is a sorted set by the end of each lock.
   function steps.enlist(index)
     local locked_until = input[index + 2]
-    local _, keep = plan_life(locked_until)
-    command('ZADD', key, 'GT', string.format('%d', locked_until), input[index + 1])
+    local _, keep = plan_life(own.key, locked_until)
+    command('ZADD', own.key, 'GT', string.format('%d', locked_until), input[index + 1])
     if keep then
       command(unpack(keep))
     end
-    command('ZREMRANGEBYSCORE', key, 0, string.format('%d', now))
+    command('ZREMRANGEBYSCORE', own.key, 0, string.format('%d', now))
     return index + 3
   end
 
   function steps.list(index)
-    local cursor, members = unpack(command('ZSCAN', key, input[index + 1], 'COUNT', 200))
+    local cursor, members = unpack(command('ZSCAN', own.key, input[index + 1], 'COUNT', 200))
     answer(cursor, #members / 2)
     for position = 1, #members, 2 do
       answer(members[position])

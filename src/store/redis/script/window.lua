@@ -16,7 +16,7 @@ function kinds.window()
   end
 
   local function read_chunk(limit, number)
-    local chunk = get(chunk_field(limit, number))
+    local chunk = get(limit.hash, chunk_field(limit, number))
     if not chunk or #chunk <= CHUNK_START then
       damaged(chunk_field(limit, number))
     end
@@ -81,7 +81,7 @@ function kinds.window()
       chunk = pack(CHUNK, state.newest, (state.base + state.closed) % EXACT)
       state.last = state.last + 1
     end
-    put(chunk_field(limit, state.last), chunk .. cmsgpack.pack(at - state.newest, units))
+    put(limit.hash, chunk_field(limit, state.last), chunk .. cmsgpack.pack(at - state.newest, units))
     state.newest, state.closed = at, state.closed + units
   end
 
@@ -133,7 +133,7 @@ function kinds.window()
 
   function window.write(limit, state)
     for number = state.first_stored, state.closed > 0 and state.first - 1 or state.last do
-      put(chunk_field(limit, number), false)
+      put(limit.hash, chunk_field(limit, number), false)
     end
     if state.closed == 0 then
       return pack(SHORT, TAG, state.kept, state.reset_at, state.latest, state.units, state.span)
@@ -172,12 +172,12 @@ function kinds.window()
     local chunk = read_chunk(limit, number)
     local batches = batches_of(chunk)
     batches[index] = charged - units
-    put(chunk_field(limit, number), chunk:sub(1, CHUNK_START) .. cmsgpack.pack(unpack(batches)))
+    put(limit.hash, chunk_field(limit, number), chunk:sub(1, CHUNK_START) .. cmsgpack.pack(unpack(batches)))
     for later = number + 1, state.last do
       chunk = read_chunk(limit, later)
       local start, before = unpack_struct(CHUNK, chunk)
       local heading = pack(CHUNK, start, (before - units) % EXACT)
-      put(chunk_field(limit, later), heading .. chunk:sub(CHUNK_START + 1))
+      put(limit.hash, chunk_field(limit, later), heading .. chunk:sub(CHUNK_START + 1))
     end
     state.closed = state.closed - units
     if charged_at == state.oldest then
