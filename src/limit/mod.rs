@@ -64,6 +64,7 @@ impl Moment {
 
     /// Returns another time for the same key.
     #[inline]
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     pub(crate) fn moved_to(self, now: Now) -> Self {
         Self::new(now, self.billing_day)
     }

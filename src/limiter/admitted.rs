@@ -17,7 +17,8 @@ use crate::{
 #[derive(Debug)]
 pub(crate) enum Admitted {
     /// Nothing more will happen to the charge unless it is cancelled. This holds no `Arc`, since
-    /// counting references would be a fifth of what a Layer adds to a request.
+    /// counting references would be a fifth of what a Layer adds to a request. To cancel it, the
+    /// engine is found again by its ticket, and the set by its id.
     Final {
         engine: Ticket,
         set: u64,

@@ -8,7 +8,7 @@ use super::{CompiledPolicy, Engine, Policy};
 use crate::{
     error::{BuildError, checked_name},
     key::KeyValue,
-    limit::Class,
+    limit::{Algorithm, Class, MAX_COUNT},
     store::types::{Part, Rule},
     util::digest::KeyDigest,
 };
@@ -169,11 +169,14 @@ impl Engine {
             is_usual &= (scoped, cost, count) == (key, usual_cost, None);
             parts.push((scoped, cost, count));
         }
-        let part = |(rule, (key, cost, count)): (&Rule, (_, _, Option<u64>))| Part {
-            key,
-            cost: Some(rule.units(cost)),
-            algorithm: count
-                .map_or_else(|| rule.algorithm.clone(), |count| rule.algorithm.with_count(count)),
+        let part = |(rule, (key, cost, count)): (&Rule, (_, _, Option<u64>))| {
+            // At such a rate a bucket would refill at once, and forgive what had been used before.
+            let is_unlimited = matches!(rule.algorithm, Algorithm::Bucket(_))
+                && count >= Some(MAX_COUNT)
+                && cost <= MAX_COUNT;
+            let algorithm = count
+                .map_or_else(|| rule.algorithm.clone(), |count| rule.algorithm.with_count(count));
+            Part { key, cost: (!is_unlimited).then(|| rule.units(cost)), algorithm }
         };
         Ok((!is_usual).then(|| rules.iter().zip(parts.iter().copied()).map(part).collect()))
     }

@@ -171,9 +171,12 @@ impl Limiter {
                 .iter()
                 .zip(0..)
                 .filter(|(_, bit)| rules[0].scopes >> bit & 1 == 1);
-            if let Some((scope, _)) =
-                scopes.find(|(scope, _)| self.choices.scopes.get(scope).is_none())
-            {
+            let lacks_value = |scope: &str| {
+                let empty = [KeyValue::shared(), "".into()]
+                    .map(|it| self.engine.scope_digest(scope, &it, 128));
+                self.choices.scopes.get(scope).is_none_or(|value| empty.contains(&value))
+            };
+            if let Some((scope, _)) = scopes.find(|(scope, _)| lacks_value(scope)) {
                 let problem =
                     format!("there is a balance for each {scope:?}; choose one with `.scope(..)`");
                 return Err(StoreError::invalid_input(problem).into());

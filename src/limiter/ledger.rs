@@ -1,6 +1,6 @@
 //! What a request has been charged so far, and settling that against what it turns out to owe.
 //!
-//! Every refund is made here, out of a record of what was taken. So none can return more than that.
+//! A refund is made out of the record of what was taken, so it cannot return more than that.
 
 use std::sync::Arc;
 
@@ -61,8 +61,10 @@ struct Line {
     added: Option<u64>,
     /// Whether work has been added in any unit, so that no status makes the request free.
     has_work: bool,
-    /// A shadow limit that would have refused the request counts none of it.
+    /// The limit counts none of the request, as when it is a shadow limit that would have refused.
     is_spared: bool,
+    /// A reservation in another unit was refused, which may be why the request ends in an error.
+    is_excused: bool,
     held: u64,
     /// When each part of that was charged, since a refund must go to the right period.
     charges: SmallVec<[(Moment, u64); 1]>,
@@ -82,7 +84,8 @@ impl OpenLedger {
     ) -> Self {
         engine.note_shadow_hits(set, admission, charge.now.tick, caller);
         let line = |(limit, part): (usize, LimitPart<'_>)| {
-            let (cost, is_spared) = (part.cost.unwrap_or(0), !admission.has_charged(limit));
+            let (cost, is_spared) =
+                (part.cost.unwrap_or(0), part.cost.is_none() || !admission.has_charged(limit));
             let held = if is_spared { 0 } else { cost };
             Line {
                 cost,
@@ -90,6 +93,7 @@ impl OpenLedger {
                 added: None,
                 has_work: false,
                 is_spared,
+                is_excused: false,
                 held,
                 charges: [(admission.stamp, held)].into(),
             }
@@ -208,7 +212,7 @@ impl Ledger {
             };
             let decision = self.engine.charge(&self.set, &charge, true).get().await;
             if decision.denied.is_some() {
-                return Err(self.refuse(&charge, decision, units));
+                return Err(self.refuse(&charge, decision, unit, units));
             }
             self.engine.note_shadow_hits(&self.set, &decision, charge.now.tick, &|| self.caller());
             let lines = &mut self.state.lock().lines;
@@ -222,7 +226,13 @@ impl Ledger {
         }
     }
 
-    fn refuse(&self, charge: &Charge, mut decision: Decision, units: u64) -> Refusal {
+    fn refuse(
+        &self,
+        charge: &Charge,
+        mut decision: Decision,
+        unit: Option<&str>,
+        units: u64,
+    ) -> Refusal {
         let state = self.state.lock();
         for (limit, (part, line)) in charge.parts(&self.set.rules).zip(&state.lines).enumerate() {
             // The store saw only what was missing, and waiting is no use if the whole is too large.
@@ -231,8 +241,9 @@ impl Ledger {
             {
                 decision.weigh(limit, part.rule, Fit::Never);
             }
-            // The request is about to be let off its first cost, so the caller has that much more room.
-            if part.rule.is_metered && line.reserved.is_none() && line.added.is_none() {
+            // The request is about to be let off what it holds, so the caller has that much more room.
+            let is_let_off = line.reserved.is_none() || part.rule.unit_name() != unit;
+            if part.rule.is_metered && is_let_off && line.added.is_none() {
                 decision.usage[limit].used = decision.usage[limit].used.saturating_sub(line.held);
             }
         }
@@ -250,9 +261,13 @@ impl Ledger {
     }
 
     /// A request whose first reservation is refused has done nothing to pay for.
-    pub(super) fn waive_cost(&self) {
-        for line in &mut self.state.lock().lines {
-            line.reserved.get_or_insert(0);
+    pub(super) fn waive_cost(&self, unit: Option<&str>) {
+        for (rule, line) in self.set.rules.iter().zip(&mut self.state.lock().lines) {
+            if rule.unit_name() == unit {
+                line.reserved.get_or_insert(0);
+            } else {
+                line.is_excused = true;
+            }
         }
     }
 
@@ -330,7 +345,9 @@ impl Line {
         if is_refunded || self.is_spared || rule.class == Class::Concurrency {
             return 0;
         }
+        let is_excused = self.is_excused && matches!(ending, Ending::Status(400..));
         self.added
+            .or(is_excused.then_some(0))
             .or(self.reserved)
             .filter(|_| rule.is_metered)
             .map_or(self.cost, |due| due.min(MAX_COUNT))

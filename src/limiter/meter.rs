@@ -93,7 +93,7 @@ impl Meter {
     }
 
     fn waive_cost(&self) {
-        self.ledgers.iter().for_each(|ledger| ledger.waive_cost());
+        self.ledgers.iter().for_each(|ledger| ledger.waive_cost(self.unit.as_deref()));
     }
 }
 

@@ -55,15 +55,18 @@ impl Compiler<'_> {
         let (Self { store, dimensions, header_unit }, options) = (self, limit.options());
         let (algorithm, shape) = limit.checked()?;
         let class = algorithm.class();
-        let mut scopes = 0;
-        for scope in &options.scopes {
-            scopes |=
-                1 << dimensions.scope(scope).map_err(|problem| BuildError::new("each", problem))?;
-        }
-        let unit = options.unit.as_deref().map(|unit| dimensions.unit(unit)).transpose();
-        let unit = unit.map_err(|problem| BuildError::new("unit", problem))?;
         let name =
             options.name.clone().unwrap_or_else(|| default_name(&shape, class, options, route));
+        let unknown = |setting, problem| {
+            BuildError::new(setting, problem).within(format_args!("limit {name:?}"))
+        };
+        let mut scopes = 0;
+        for scope in &options.scopes {
+            scopes |= 1 << dimensions.scope(scope).map_err(|problem| unknown("each", problem))?;
+        }
+        let unit = options.unit.as_deref().map(|unit| dimensions.unit(unit)).transpose();
+        let unit =
+            unit.map_err(|problem| unknown("unit", problem + "; a limit on requests has no unit"))?;
         if class.is_durable() && !store.is_store_chosen {
             let problem = format!(
                 "a restart would erase {name:?}; name a store with `.store(..)`: a FileStore, a RedisStore, or a MemoryStore if that is acceptable",

@@ -154,6 +154,7 @@ impl Responder {
     /// On an inner refusal the limit that refused is the one to report, but all policies still hold.
     pub(crate) fn write_around_refusal(&self, report: &Report, headers: &mut HeaderMap) {
         self.headers.write_policies(report, headers);
+        self.write_custom(report, headers);
     }
 }
 

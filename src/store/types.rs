@@ -38,6 +38,7 @@ pub(crate) struct Rule {
 pub(crate) struct Charge {
     /// The Layer's key.
     pub(crate) key: KeyDigest,
+    /// What the request costs under the rules that have no unit.
     pub(crate) cost: u64,
     pub(crate) now: Moment,
     /// One for each rule. Without them, every rule applies as it stands to `key` and `cost`.
@@ -51,10 +52,11 @@ pub(crate) struct Part {
     pub(crate) key: KeyDigest,
     /// With `None`, the rule is only reported on.
     pub(crate) cost: Option<u64>,
+    /// The rule's own, or that with the count which the request or an override gives.
     pub(crate) algorithm: Algorithm,
 }
 
-/// A rule, and what a charge asks of it.
+/// A rule beside its [`Part`], or beside what stands for that in a charge that has no parts.
 #[derive(Clone, Copy)]
 pub(crate) struct LimitPart<'a> {
     pub(crate) rule: &'a Rule,
@@ -88,6 +90,7 @@ pub(crate) struct Denied {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Adjustment {
     /// Takes more now, even past the limit. `stamp` is that of the admission.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     Charge { limit: usize, units: u64, stamp: Moment },
     /// Gives back some of what was taken at `stamp`.
     Refund { limit: usize, units: u64, stamp: Moment },
@@ -110,6 +113,7 @@ pub(crate) enum Lookup {
 /// Memory answers at once. Only a store that has to be waited for pays for a boxed future.
 pub(crate) enum Answer<T> {
     Now(T),
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     Later(Wait<T>),
 }
 
@@ -229,6 +233,7 @@ impl Adjustment {
     }
 
     /// Returns the refunds that give back all that `decision` took of `charge`.
+    #[cfg(feature = "redis")]
     pub(crate) fn undo(rules: &[Rule], charge: &Charge, decision: &Decision) -> Vec<Self> {
         let refund = |(limit, part): (usize, LimitPart<'_>)| {
             let units = part.cost.filter(|_| decision.has_charged(limit))?;

@@ -114,7 +114,24 @@ fn each_unit_is_metered_by_itself() {
     at_once(permit.meter().unit("tokens").reserve(60)).unwrap();
     permit.meter().unit("cents").add(3);
     drop(permit);
-    assert_eq!(used(&limiter, "a"), [1, 100, 4]);
+    assert_eq!(used(&limiter, "a"), [2, 100, 4]);
+}
+
+#[test]
+fn refused_reservation_frees_the_other_units_only_if_the_request_fails() {
+    for (status, expected) in [(200, [0, 50, 1]), (429, [0, 0, 0])] {
+        let units = [
+            window("tokens", 9).unit("tokens"),
+            window("cents", 99).unit("cents"),
+            window("requests", 9),
+        ];
+        let limiter = layer(units.map(|limit| limit.metered().into())).limiter();
+        let permit = at_once(limiter.check("a")).unwrap();
+        at_once(permit.meter().unit("cents").reserve(50)).unwrap();
+        assert!(at_once(permit.meter().unit("tokens").reserve(10)).is_err());
+        permit.finish(status.try_into().unwrap());
+        assert_eq!(used(&limiter, "a"), expected);
+    }
 }
 
 #[test]
@@ -149,6 +166,7 @@ fn balance_for_each_value_is_topped_up_only_by_naming_the_value() {
         matches!(error, TopUpError::Store(_)) && error.to_string().contains("\"user\""),
         "{error}"
     );
+    assert!(at_once(limiter.scope("user", "").top_up("a", "first", 2)).is_err());
     at_once(limiter.scope("user", "ann").top_up("a", "first", 2)).unwrap();
     assert_eq!(["bob", "ann"].map(|user| passes(&limiter.scope("user", user), "a", 5)), [0, 2]);
 }
@@ -173,8 +191,8 @@ fn count_or_cost_of_nothing_or_everything_gives_nothing_back() {
         UsageCap::daily(10).name("it").unit("tokens").into(),
     ];
     for limit in kinds {
-        let layer = layer([limit]);
-        let api = layer.layer(Api::default());
+        let clock = ManualClock::new();
+        let api = limited(builder(&clock).limit(limit));
         let status =
             |count: u64, cost| api.status(costing(cost).header("x-count-it", count.to_string()));
         assert_eq!(status(10, 6), 200);
@@ -182,10 +200,11 @@ fn count_or_cost_of_nothing_or_everything_gives_nothing_back() {
             [status(0, 1), status(0, u64::MAX), status(10, u64::MAX), status(u64::MAX, u64::MAX)],
             [429; 4]
         );
-        assert_eq!([status(10, 0), status(u64::MAX, 0), status(u64::MAX, 1)], [200; 3]);
+        clock.advance(SECOND);
+        assert_eq!([status(10, 0), status(u64::MAX, 0)], [200; 2]);
         status(0, 0);
-        assert_eq!(api.admits(9, costing(1)), 3);
-        assert_eq!(used(&layer.limiter(), "a"), [10]);
+        assert_eq!(api.admits(9, costing(1)), 4);
+        assert_eq!([status(u64::MAX, 1), status(10, 1)], [200, 429]);
     }
 }
 
@@ -259,6 +278,13 @@ fn own_headers_see_every_enforced_limit_on_admissions_and_refusals() {
         let reply = api.ask(costing(60));
         assert_eq!((reply.status, reply.header("x-left")), (status, Some("requests=4 tokens=40")));
         assert_eq!(reply.remaining(), None);
+    }
+
+    let outer = builder(&ManualClock::new()).limit(window("requests", 5)).headers_with(write);
+    let api = (outer.build().unwrap(), layer([window("inner", 1).into()])).layer(Api::default());
+    for status in [200, 429] {
+        let reply = api.ask(keyed("a"));
+        assert_eq!((reply.status, reply.header("x-left")), (status, Some("requests=4")));
     }
 }
 

@@ -54,7 +54,7 @@ impl OnResponse for Charged {
         ledger.set_ending(ending);
 
         let responder = ledger.responder();
-        match refusal.map(|refusal| refusal.is_from(responder)) {
+        match refusal.map(|refusal| refusal.is_from(responder) && refusal.limit_name().is_some()) {
             Some(true) => {}
             Some(false) => responder.write_around_refusal(&ledger.report(), response.headers_mut()),
             None => responder.write_on_admission(|| ledger.report(), response.headers_mut()),

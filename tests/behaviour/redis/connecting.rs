@@ -158,9 +158,7 @@ fn eviction_policy_that_could_erase_money_is_reported() {
     for policy in ["volatile-lru", "allkeys-random"] {
         server.command(&format!("CONFIG SET maxmemory-policy {policy}"));
         connected(patient(&server));
-        assert!(
-            log().contains(&format!("`maxmemory-policy {policy}`, which can erase caps, credits"))
-        );
+        await_log(&format!("`maxmemory-policy {policy}`, which can erase caps, credits"));
     }
 }
 
