@@ -9,7 +9,7 @@ use super::{
 use crate::{
     limit::Moment,
     reply::{Caller, Refusal, Report},
-    store::types::{Answer, Charge, Decision, Denied},
+    store::types::{Charge, Decision, Denied, Wait},
     util::{digest::KeyDigest, registry::Ticket, time::Tick},
 };
 
@@ -30,52 +30,55 @@ pub(crate) enum Admitted {
 }
 
 impl Engine {
-    /// The decision must go to [`conclude`](Self::conclude) as soon as it comes.
+    /// Fills in `decision`, or returns it to be waited for. An admission must then be made
+    /// final or given a ledger at once, since nothing else can give the charge back.
     #[inline]
     pub(crate) fn charge(
         &self,
         set: &RuleSet,
         charge: &Charge,
         wants_usage: bool,
-    ) -> Answer<Decision> {
+        decision: &mut Decision,
+    ) -> Option<Wait<Decision>> {
         if set.rules.is_empty() {
-            return Answer::Now(Decision::new(charge.now));
+            return None;
         }
-        self.store.charge(&set.rules, charge, wants_usage || set.has_shadows)
+        self.store.charge(&set.rules, charge, wants_usage || set.has_shadows, decision)
     }
 
-    /// With `keeps_usage`, the admission has a ledger from which its headers can be written later.
-    #[inline(always)]
-    pub(crate) fn conclude(
+    /// `id` is the set's [`final_id`](RuleSet::final_id).
+    #[inline]
+    pub(crate) fn admit_finally(
+        &self,
+        set: &RuleSet,
+        id: u64,
+        charge: &Charge,
+        decision: &Decision,
+    ) -> Admitted {
+        for rule in &*set.rules {
+            rule.decisions.admitted.increment(1);
+        }
+        let (key, cost, stamp) = (charge.key, charge.cost, decision.stamp.tick);
+        Admitted::Final { engine: self.ticket, set: id, key, cost, stamp }
+    }
+
+    #[inline(never)]
+    pub(crate) fn open_ledger(
         self: &Arc<Self>,
         set: &Arc<RuleSet>,
         charge: &Charge,
         decision: &Decision,
-        keeps_usage: bool,
-        caller: impl Fn() -> Caller,
-    ) -> Result<Admitted, Refusal> {
-        if decision.denied.is_some() {
-            return Err(self.refuse(set, charge, decision.clone(), caller()));
+        caller: &dyn Fn() -> Caller,
+    ) -> OpenLedger {
+        for (_, rule) in set.rules.iter().enumerate().filter(|it| decision.has_charged(it.0)) {
+            rule.decisions.admitted.increment(1);
         }
-        for (limit, rule) in set.rules.iter().enumerate() {
-            if decision.has_charged(limit) {
-                rule.decisions.admitted.increment(1);
-            }
-        }
-        Ok(match set.id.filter(|_| charge.parts.is_none() && !keeps_usage) {
-            Some(set) => Admitted::Final {
-                engine: self.ticket,
-                set,
-                key: charge.key,
-                cost: charge.cost,
-                stamp: decision.stamp.tick,
-            },
-            None => Admitted::Open(OpenLedger::new(self, set, charge, decision, &caller)),
-        })
+        self.note_shadow_hits(set, decision, charge.now.tick, caller);
+        OpenLedger::new(self, set, charge, decision, caller)
     }
 
     #[cold]
-    pub(super) fn refuse(
+    pub(crate) fn refuse(
         &self,
         set: &RuleSet,
         charge: &Charge,

@@ -4,6 +4,8 @@
 
 use std::{
     cell::RefCell,
+    ops::Deref,
+    rc::Rc,
     sync::{
         Arc,
         atomic::{
@@ -23,11 +25,14 @@ const SLOTS: usize = 16;
 static VERSIONS: AtomicU64 = AtomicU64::new(0);
 static LIMITERS: AtomicUsize = AtomicUsize::new(0);
 
-/// A policy, after its version.
-type Slot = RefCell<Option<(u64, Arc<CompiledPolicy>)>>;
-
 thread_local! {
-    static KEPT: [Slot; SLOTS] = const { [const { RefCell::new(None) }; SLOTS] };
+    static KEPT: [RefCell<Option<Rc<Kept>>>; SLOTS] = const { [const { RefCell::new(None) }; SLOTS] };
+}
+
+/// One thread's hold on a policy. Its `Rc` is counted without an atomic operation.
+pub(crate) struct Kept {
+    version: u64,
+    policy: Arc<CompiledPolicy>,
 }
 
 #[derive(Debug)]
@@ -53,36 +58,29 @@ impl Current {
         self.version.store(VERSIONS.fetch_add(1, Relaxed), Release);
     }
 
-    #[inline(always)]
-    pub(crate) fn with<T>(&self, read: impl FnOnce(&CompiledPolicy) -> T) -> T {
+    #[inline]
+    pub(crate) fn get(&self) -> Rc<Kept> {
         let version = self.version.load(Acquire);
-        KEPT.with(
-            #[inline(always)]
-            |slots| {
-                let slot = &slots[self.slot % SLOTS];
-                let (mut kept, mut latest) = (slot.borrow(), None);
-                if kept.as_ref().is_none_or(|&(kept, _)| kept != version) {
-                    drop(kept);
-                    latest = Some(self.refresh(slot, version));
-                    kept = slot.borrow();
-                }
-                read(
-                    latest
-                        .as_ref()
-                        .or(kept.as_ref().map(|(_, policy)| policy))
-                        .expect("one of them is set"),
-                )
-            },
-        )
+        match KEPT.try_with(|slots| slots[self.slot % SLOTS].borrow().clone()) {
+            Ok(Some(kept)) if kept.version == version => kept,
+            _ => self.refresh(version),
+        }
     }
 
     #[cold]
-    fn refresh(&self, slot: &Slot, version: u64) -> Arc<CompiledPolicy> {
-        let latest = self.policy.load_full();
-        // The slot is in use if a user's closure has called another limiter that shares it.
-        if let Ok(mut slot) = slot.try_borrow_mut() {
-            *slot = Some((version, Arc::clone(&latest)));
-        }
-        latest
+    fn refresh(&self, version: u64) -> Rc<Kept> {
+        let kept = Rc::new(Kept { version, policy: self.policy.load_full() });
+        // A thread that is ending has no slots any more.
+        _ = KEPT.try_with(|slots| slots[self.slot % SLOTS].replace(Some(Rc::clone(&kept))));
+        kept
+    }
+}
+
+impl Deref for Kept {
+    type Target = CompiledPolicy;
+
+    #[inline]
+    fn deref(&self) -> &CompiledPolicy {
+        &self.policy
     }
 }

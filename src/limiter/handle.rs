@@ -3,7 +3,8 @@
 use std::{borrow::Cow, sync::Arc};
 
 use super::{
-    Allowance, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet, choices::Choices,
+    Admitted, Allowance, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet,
+    choices::Choices,
 };
 use crate::{
     error::{BuildError, StoreError, TopUpError},
@@ -13,7 +14,7 @@ use crate::{
     reply::{Caller, Refusal},
     store::{
         Store,
-        types::{Answer, Charge, Rule, TopUp},
+        types::{Answer, Charge, Decision, Rule, TopUp},
     },
     util::digest::KeyDigest,
 };
@@ -117,12 +118,13 @@ impl Limiter {
         &self,
         key: impl Into<KeyValue<'a>>,
     ) -> Result<Vec<Allowance>, StoreError> {
-        let (rules, charge) = self.engine.policy.with(|policy| {
+        let (rules, charge) = {
+            let policy = &self.engine.policy.get();
             let rules =
                 self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.plan(None).all));
             let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            charge.map(|charge| (rules, charge)).map_err(StoreError::invalid_input)
-        })?;
+            (rules, charge.map_err(StoreError::invalid_input)?)
+        };
         let usage = self.engine.store.usage(&rules, &charge).await?;
         Ok(usage
             .into_iter()
@@ -135,11 +137,12 @@ impl Limiter {
     /// Credits and held slots stay as they are. A limit with scopes is reset only for the values that
     /// this handle has.
     pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
-        let (rules, charge) = self.engine.policy.with(|policy| {
+        let (rules, charge) = {
+            let policy = &self.engine.policy.get();
             let rules = self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.all));
             let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            charge.map(|charge| (rules, charge)).map_err(StoreError::invalid_input)
-        })?;
+            (rules, charge.map_err(StoreError::invalid_input)?)
+        };
         self.engine.store.reset(&rules, &charge).await
     }
 
@@ -157,7 +160,8 @@ impl Limiter {
             return Err(TopUpError::EmptyId);
         }
         let key = Some(key.into()).filter(|key| !key.is_empty()).ok_or(TopUpError::EmptyKey)?;
-        let (rules, charge) = self.engine.policy.with(|policy| {
+        let (rules, charge) = {
+            let policy = &self.engine.policy.get();
             // A payment can come before the change of plan that it pays for.
             let rules = match only_credits(&self.rules_in_view(policy).unwrap_or_default()) {
                 Err(TopUpError::NoCredits) => only_credits(&policy.all),
@@ -181,8 +185,8 @@ impl Limiter {
                     format!("there is a balance for each {scope:?}; choose one with `.scope(..)`");
                 return Err(StoreError::invalid_input(problem).into());
             }
-            Ok::<_, TopUpError>((rules, charge))
-        })?;
+            (rules, charge)
+        };
         self.engine.store.top_up(&rules, &charge, id).await
     }
 
@@ -216,40 +220,27 @@ impl Limiter {
     #[inline]
     fn charge(&self, key: KeyValue<'_>, cost: u64) -> Answer<Result<Permit, Refusal>> {
         let engine = &self.engine;
-        engine.policy.with(
-            #[inline(always)]
-            |policy| {
-                let set = self.rule_set(policy);
-                let charge = match self.charge_for(policy, &set.rules, &key, cost) {
-                    Ok(charge) => charge,
-                    Err(mistake) => {
-                        return Answer::Now(Err(engine.responder.refuse_mistake(
-                            mistake,
-                            Caller::of_task(),
-                            engine.now(None).tick,
-                        )));
-                    }
-                };
-                let caller = || {
-                    let account = engine.key_options.are_loggable.then(|| key.reveal());
-                    Caller { account, key: Some(charge.key), ..Caller::of_task() }
-                };
-                match engine.charge(&set, &charge, false) {
-                    Answer::Now(ref decision) => Answer::Now(
-                        engine.conclude(&set, &charge, decision, false, caller).map(Permit),
-                    ),
-                    Answer::Later(decision) => {
-                        let (engine, set, caller) =
-                            (Arc::clone(engine), set.into_owned(), caller());
-                        Answer::Later(Box::pin(async move {
-                            engine
-                                .conclude(&set, &charge, &decision.await, false, || caller.clone())
-                                .map(Permit)
-                        }))
-                    }
-                }
-            },
-        )
+        let policy = &engine.policy.get();
+        let set = self.rule_set(policy);
+        let charge = match self.charge_for(policy, &set.rules, &key, cost) {
+            Ok(charge) => charge,
+            Err(mistake) => {
+                let (caller, now) = (Caller::of_task(), engine.now(None).tick);
+                return Answer::Now(Err(engine.responder.refuse_mistake(mistake, caller, now)));
+            }
+        };
+        let caller = || {
+            let account = engine.key_options.are_loggable.then(|| key.reveal());
+            Caller { account, key: Some(charge.key), ..Caller::of_task() }
+        };
+        let mut decision = Decision::new(charge.now);
+        let Some(later) = engine.charge(&set, &charge, false, &mut decision) else {
+            return Answer::Now(permit(engine, &set, &charge, &decision, caller));
+        };
+        let (engine, set, caller) = (Arc::clone(engine), set.into_owned(), caller());
+        Answer::Later(Box::pin(async move {
+            permit(&engine, &set, &charge, &later.await, || caller.clone())
+        }))
     }
 
     #[inline(always)]
@@ -284,6 +275,23 @@ impl Limiter {
             (Some(_), _) => Some(Arc::clone(&self.rule_set(policy).rules)),
             (None, Some(plan)) => Some(Arc::clone(&policy.plan(Some(plan)).all)),
             (None, None) => None,
+        }
+    }
+}
+
+#[inline]
+fn permit(
+    engine: &Arc<Engine>,
+    set: &Arc<RuleSet>,
+    charge: &Charge,
+    decision: &Decision,
+    caller: impl Fn() -> Caller,
+) -> Result<Permit, Refusal> {
+    match (decision.denied, set.final_id(charge)) {
+        (Some(_), _) => Err(engine.refuse(set, charge, decision.clone(), caller())),
+        (None, Some(id)) => Ok(Permit(engine.admit_finally(set, id, charge, decision))),
+        (None, None) => {
+            Ok(Permit(Admitted::Open(engine.open_ledger(set, charge, decision, &caller))))
         }
     }
 }

@@ -74,7 +74,7 @@ struct Line {
 pub(super) struct Reservation(SmallVec<[(u64, u64); 2]>);
 
 impl OpenLedger {
-    #[inline(never)]
+    #[inline]
     pub(super) fn new(
         engine: &Arc<Engine>,
         set: &Arc<RuleSet>,
@@ -82,7 +82,6 @@ impl OpenLedger {
         admission: &Decision,
         caller: &dyn Fn() -> Caller,
     ) -> Self {
-        engine.note_shadow_hits(set, admission, charge.now.tick, caller);
         let line = |(limit, part): (usize, LimitPart<'_>)| {
             let (cost, is_spared) =
                 (part.cost.unwrap_or(0), part.cost.is_none() || !admission.has_charged(limit));
@@ -210,7 +209,10 @@ impl Ledger {
                 }
                 Charge { parts: Some(parts), now: self.now(), ..self.charge }
             };
-            let decision = self.engine.charge(&self.set, &charge, true).get().await;
+            let mut decision = Decision::new(charge.now);
+            if let Some(later) = self.engine.charge(&self.set, &charge, true, &mut decision) {
+                decision = later.await;
+            }
             if decision.denied.is_some() {
                 return Err(self.refuse(&charge, decision, unit, units));
             }

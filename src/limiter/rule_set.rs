@@ -6,7 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use crate::{error::BuildError, key::Certainty, limit::Class, store::types::Rule};
+use crate::{
+    error::BuildError,
+    key::Certainty,
+    limit::Class,
+    store::types::{Charge, Rule},
+};
 
 /// The rules of one plan and route, which are charged together.
 #[derive(Clone, Debug, Default)]
@@ -85,6 +90,12 @@ impl RuleSet {
     pub(crate) fn refunded_on_404(&self) -> Self {
         let refunded = |rule: &Rule| Rule { refund_on: rule.refund_on.with([404]), ..rule.clone() };
         Self { rules: self.rules.iter().map(refunded).collect(), id: None, ..self.clone() }
+    }
+
+    /// Returns the set's id, if an admission of `charge` needs no ledger.
+    #[inline]
+    pub(crate) fn final_id(&self, charge: &Charge) -> Option<u64> {
+        self.id.filter(|_| charge.parts.is_none())
     }
 
     /// Whether any of the limits can refuse.

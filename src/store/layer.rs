@@ -13,7 +13,7 @@ use crate::{
     key::ClientAddr,
     limit::{Access, Change, FailureRule, Usage},
     store::types::{
-        Address, Adjustment, Answer, Charge, Decision, Lookup, RecordKind, Rule, TopUp,
+        Address, Adjustment, Answer, Charge, Decision, Lookup, RecordKind, Rule, TopUp, Wait,
     },
     util::{
         clock::{Clock, ManualClock},
@@ -81,19 +81,26 @@ impl LayerStore {
         fields.add(b'L', self.id.as_bytes()).add(tag, name.as_bytes()).finish()
     }
 
-    /// Charges all of the limits or none.
+    /// Charges all of the limits or none. It fills in `decision`, or returns one to be waited for.
+    ///
+    /// Returning a decision would copy it just after it was written, which stalls the processor.
     #[inline]
     pub(crate) fn charge(
         &self,
         rules: &Arc<[Rule]>,
         charge: &Charge,
         wants_usage: bool,
-    ) -> Answer<Decision> {
+        decision: &mut Decision,
+    ) -> Option<Wait<Decision>> {
         match &self.backend {
-            Local(memory) => Answer::Now(memory.charge(rules, charge, wants_usage)),
+            Local(memory) => memory.charge(rules, charge, wants_usage, decision),
             #[cfg(feature = "redis")]
-            Remote(remote) => remote.charge(rules, charge, wants_usage),
+            Remote(remote) => match remote.charge(rules, charge, wants_usage) {
+                Answer::Now(known) => *decision = known,
+                Answer::Later(later) => return Some(later),
+            },
         }
+        None
     }
 
     /// It cannot wait, since it is called from `Drop`. What is asked of the key next sees its effect.

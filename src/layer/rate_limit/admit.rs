@@ -11,9 +11,10 @@ use crate::{
         is_nested, peer_ip,
     },
     layer::future::{Pending, Step},
+    limit::Moment,
     limiter::{Admitted, Allowance, CompiledPolicy, Engine, Inputs, PlanRules, RuleSet},
     reply::{Caller, Cause},
-    store::types::{Answer, Charge, Decision, Wait},
+    store::types::{Charge, Decision, Wait},
     util::digest::KeyDigest,
 };
 
@@ -58,38 +59,34 @@ impl RateLimit {
     #[inline(always)]
     pub(super) fn admit<B>(self: &Arc<Self>, request: &mut Request<B>) -> Step<Charged> {
         let Self { engine, options, .. } = &**self;
-        let mut now = engine.now(None);
+        let now = engine.store.clock.now();
         let key = match self.identify(RequestHead::of(request)) {
             Ok(Some(key)) => key,
             Ok(None) => return Step::Forward(None),
             Err(reason) => return self.refuse_unidentified(reason, RequestHead::of(request)),
         };
-        engine.policy.with(
-            #[inline(always)]
-            |policy| {
-                let head = RequestHead::of(request);
-                let Some(mut set) = self.plan(policy, head).rules(|| Some(Endpoint::of(head)))
-                else {
-                    return self.refuse_unidentified(NoKey::AmbiguousPath, head);
-                };
-                if set.rules.is_empty() && set.meter_units.is_none() {
-                    return Step::Forward(None);
-                }
-                if options.has_axum_route && is_nested(head) {
-                    set = Cow::Owned(Arc::new(set.refunded_on_404()));
-                }
-                let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
-                now.billing_day = options.billing_day.as_ref().and_then(|day| day(head));
-                let charge = match engine.parts(policy, &set.rules, (key, cost), &(&**self, head)) {
-                    Ok(parts) => Charge { key, cost, now, parts },
-                    Err(reason) => return self.refuse_unidentified(reason, head),
-                };
-                match engine.charge(&set, &charge, options.wants_usage) {
-                    Answer::Now(ref decision) => self.conclude(&set, &charge, decision, request),
-                    Answer::Later(decision) => self.wait_for(decision, set.into_owned(), charge),
-                }
-            },
-        )
+        let policy = &engine.policy.get();
+        let head = RequestHead::of(request);
+        let Some(mut set) = self.plan(policy, head).rules(|| Some(Endpoint::of(head))) else {
+            return self.refuse_unidentified(NoKey::AmbiguousPath, head);
+        };
+        if set.rules.is_empty() && set.meter_units.is_none() {
+            return Step::Forward(None);
+        }
+        if options.has_axum_route && is_nested(head) {
+            set = Cow::Owned(Arc::new(set.refunded_on_404()));
+        }
+        let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
+        let billing_day = options.billing_day.as_ref().and_then(|day| day(head));
+        let charge = match engine.parts(policy, &set.rules, (key, cost), &(&**self, head)) {
+            Ok(parts) => Charge { key, cost, now: Moment::new(now, billing_day), parts },
+            Err(reason) => return self.refuse_unidentified(reason, head),
+        };
+        let mut decision = Decision::new(Moment::new(now, billing_day));
+        match engine.charge(&set, &charge, options.wants_usage, &mut decision) {
+            None => self.conclude(&set, &charge, &decision, request),
+            Some(later) => self.wait_for(later, set.into_owned(), charge),
+        }
     }
 
     fn wait_for(
@@ -113,30 +110,30 @@ impl RateLimit {
         decision: &Decision,
         request: &mut Request<B>,
     ) -> Step<Charged> {
-        let responder = &self.engine.responder;
-        let caller = || self.caller(RequestHead::of(request), Some(charge.key));
-        let admitted =
-            match self.engine.conclude(set, charge, decision, responder.needs_report(), caller) {
-                Ok(admitted) => admitted,
-                Err(refusal) => return Step::Refuse(refusal),
-            };
+        let Self { engine, options, .. } = self;
+        if decision.denied.is_some() {
+            let caller = self.caller(RequestHead::of(request), Some(charge.key));
+            return Step::Refuse(engine.refuse(set, charge, decision.clone(), caller));
+        }
         let extensions = request.extensions_mut();
-        if self.options.exposes_allowance
+        if options.exposes_allowance
             && let Some(allowance) = Allowance::tightest(&set.rules, decision)
             && extensions.get::<Allowance>().is_none_or(|outer| allowance.is_tighter_than(outer))
         {
             extensions.insert(allowance);
         }
-        let trio = match &admitted {
-            Admitted::Final { .. } => responder.headers.trio_on_admission(&set.rules, decision),
-            Admitted::Open(ledger) => {
-                if ledger.has_meter() {
-                    ledger.connect(extensions.get_or_insert_default());
-                }
-                None
-            }
-        };
-        Step::Forward(Some(Charged { admitted, trio, keeps_charge: self.options.keeps_charge }))
+        let keeps_charge = options.keeps_charge;
+        if let Some(id) = set.final_id(charge).filter(|_| !engine.responder.needs_report()) {
+            let trio = engine.responder.headers.trio_on_admission(&set.rules, decision);
+            let admitted = engine.admit_finally(set, id, charge, decision);
+            return Step::Forward(Some(Charged { admitted, trio, keeps_charge }));
+        }
+        let caller = || self.caller(RequestHead::of(request), Some(charge.key));
+        let ledger = engine.open_ledger(set, charge, decision, &caller);
+        if ledger.has_meter() {
+            ledger.connect(request.extensions_mut().get_or_insert_default());
+        }
+        Step::Forward(Some(Charged { admitted: Admitted::Open(ledger), trio: None, keeps_charge }))
     }
 
     /// Returns `None` if the request is exempt.
@@ -168,13 +165,12 @@ impl RateLimit {
     /// A request that no limit could refuse is not refused for its key either.
     #[cold]
     fn refuse_unidentified(&self, reason: NoKey<'_>, request: RequestHead<'_>) -> Step<Charged> {
-        let (has_limits, is_enforced) = self.engine.policy.with(|policy| {
-            let plan = self.plan(policy, request);
-            match plan.rules(|| Some(Endpoint::of(request))) {
-                Some(set) => (!set.rules.is_empty(), set.is_enforced()),
-                None => (true, plan.is_enforced()),
-            }
-        });
+        let policy = self.engine.policy.get();
+        let plan = self.plan(&policy, request);
+        let (has_limits, is_enforced) = match plan.rules(|| Some(Endpoint::of(request))) {
+            Some(set) => (!set.rules.is_empty(), set.is_enforced()),
+            None => (true, plan.is_enforced()),
+        };
         let responder = &self.engine.responder;
         let cause = match reason {
             NoKey::Miswired { fix } => {

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     limit::{Class, Fit, Moment, Usage, each_kind},
-    store::types::{Charge, Decision, LimitPart, Rule},
+    store::types::{Charge, Decision, LimitPart, Part, Rule},
+    util::digest::KeyDigest,
 };
 
 /// What a visit to a limit does if the cost fits.
@@ -23,73 +24,50 @@ enum Mode {
     Confirm,
 }
 
-/// The locked shards of one charge. Most charges have one, and each scope can add another.
-struct Shards<'a> {
-    first: Locked<'a>,
-    first_index: usize,
-    others: Vec<(usize, Locked<'a>)>,
-}
+/// The locked shards of a charge that has parts, each after its position.
+type Shards<'a> = SmallVec<[(usize, Locked<'a>); 4]>;
 
 impl Memory {
-    /// There must be at least one rule.
-    #[inline]
+    /// There must be at least one rule, and `decision` must be new.
     pub(in crate::store) fn charge(
         &self,
         rules: &[Rule],
         charge: &Charge,
         wants_usage: bool,
-    ) -> Decision {
-        let mut decision = Decision::new(charge.now);
-        self.sweep_if_due(charge.now);
-        self.decide(rules, charge, wants_usage, &mut decision);
-        decision
-    }
-
-    fn decide(&self, rules: &[Rule], charge: &Charge, wants_usage: bool, decision: &mut Decision) {
-        let mut shards = self.lock_all(charge);
+        decision: &mut Decision,
+    ) {
+        self.sweep_if_due(&charge.now);
         if wants_usage {
             decision.usage.resize(rules.len(), Usage::default());
         }
-        let mut visit = |limit, mode, decision: &mut Decision| {
-            let part = charge.part(rules, limit);
-            let tables = shards.get(|| self.index_of(part.key));
-            let Decision { stamp, usage, .. } = decision;
-            self.visit(tables, part, mode, stamp, usage.get_mut(limit))
-        };
-
-        // The last limit is checked and charged in one visit, so a lone limit needs only that one.
-        let last = rules.len() - 1;
-        loop {
-            let mut others_fit = true;
-            for (limit, rule) in rules[..last].iter().enumerate() {
-                others_fit &= visit(limit, Mode::Look, decision) == Fit::Now || rule.is_shadow;
-            }
-            let fit = visit(last, if others_fit { Mode::Take } else { Mode::Look }, decision);
-            if others_fit && (fit == Fit::Now || rules[last].is_shadow) {
-                decision.weigh(last, &rules[last], fit);
-                for (limit, rule) in rules[..last].iter().enumerate() {
-                    let mode = if rule.is_shadow { Mode::Take } else { Mode::Confirm };
-                    let fit = visit(limit, mode, decision);
-                    decision.weigh(limit, rule, fit);
-                }
-                break;
-            }
-
-            // A later limit may have moved the time forward, and by then the cost may fit after all.
-            decision.usage.resize(rules.len(), Usage::default());
-            for (limit, rule) in rules.iter().enumerate() {
-                let fit = visit(limit, Mode::Look, decision);
-                decision.weigh(limit, rule, fit);
-            }
-            decision.shadow_hits.clear();
-            if decision.denied.is_some() {
-                break;
-            }
+        if let Some(parts) = &charge.parts {
+            return self.charge_parts(rules, charge, parts, decision);
         }
-
+        let mut tables = self.lock(charge.key);
+        decide(rules, decision, |limit, mode, now, usage| {
+            self.visit(&mut tables, charge.part(rules, limit), mode, now, usage)
+        });
         if self.budget.needs_attention() {
-            let others = shards.others.into_iter().map(|(_, tables)| tables);
-            self.keep_within_bounds(others.chain([shards.first]), decision.stamp);
+            self.keep_within_bounds([tables], decision.stamp);
+        }
+    }
+
+    /// Each part has its own key, and so perhaps its own shard.
+    #[inline(never)]
+    fn charge_parts(
+        &self,
+        rules: &[Rule],
+        charge: &Charge,
+        parts: &[Part],
+        decision: &mut Decision,
+    ) {
+        let mut shards = self.lock_all(parts.iter().map(|part| part.key));
+        decide(rules, decision, |limit, mode, now, usage| {
+            let part = charge.part(rules, limit);
+            self.visit(self.among(&mut shards, part.key), part, mode, now, usage)
+        });
+        if self.budget.needs_attention() {
+            self.keep_within_bounds(shards.into_iter().map(|(_, tables)| tables), decision.stamp);
         }
     }
 
@@ -153,11 +131,11 @@ impl Memory {
     }
 
     pub(in crate::store) fn usage(&self, rules: &[Rule], charge: &Charge) -> SmallVec<[Usage; 2]> {
-        let mut shards = self.lock_all(charge);
+        let mut shards = self.lock_all(charge.parts(rules).map(|part| part.key));
         let usage_of = |part: LimitPart<'_>| {
             let (mut usage, mut now) = (Usage::default(), charge.now);
             let (tables, part) =
-                (shards.get(|| self.index_of(part.key)), LimitPart { cost: None, ..part });
+                (self.among(&mut shards, part.key), LimitPart { cost: None, ..part });
             self.visit(tables, part, Mode::Look, &mut now, Some(&mut usage));
             usage
         };
@@ -166,30 +144,55 @@ impl Memory {
 
     /// Shards are always locked in the order of their positions, so two charges cannot deadlock.
     #[inline]
-    fn lock_all(&self, charge: &Charge) -> Shards<'_> {
-        let lock = |index: usize| self.shards[index].lock();
-        let Some(parts @ [_, ..]) = charge.parts.as_deref() else {
-            let first_index = self.index_of(charge.key);
-            return Shards { first: lock(first_index), first_index, others: Vec::new() };
-        };
-        let mut indices: SmallVec<[_; 8]> =
-            parts.iter().map(|part| self.index_of(part.key)).collect();
+    fn lock_all(&self, keys: impl Iterator<Item = KeyDigest>) -> Shards<'_> {
+        let mut indices: SmallVec<[_; 8]> = keys.map(|key| self.index_of(key)).collect();
         indices.sort_unstable();
         indices.dedup();
-        let first = lock(indices[0]);
-        let others = indices[1..].iter().map(|&index| (index, lock(index))).collect();
-        Shards { first, first_index: indices[0], others }
+        indices.iter().map(|&index| (index, self.shards[index].lock())).collect()
+    }
+
+    #[inline]
+    fn among<'a>(&self, shards: &'a mut Shards<'_>, key: KeyDigest) -> &'a mut Tables {
+        let index = self.index_of(key);
+        &mut shards.iter_mut().find(|(locked, _)| *locked == index).expect("it was locked").1
     }
 }
 
-impl Shards<'_> {
-    #[inline]
-    fn get(&mut self, index: impl FnOnce() -> usize) -> &mut Tables {
-        let index = if self.others.is_empty() { self.first_index } else { index() };
-        match self.others.iter_mut().find(|(other, _)| *other == index) {
-            Some((_, tables)) => tables,
-            None => &mut self.first,
+/// Takes from all of `rules` or from none. `visit` is given a rule's position.
+#[inline]
+fn decide(
+    rules: &[Rule],
+    decision: &mut Decision,
+    mut visit: impl FnMut(usize, Mode, &mut Moment, Option<&mut Usage>) -> Fit,
+) {
+    let mut visit = |limit, mode, Decision { stamp, usage, .. }: &mut Decision| {
+        visit(limit, mode, stamp, usage.get_mut(limit))
+    };
+    // The last limit is checked and charged in one visit, so a lone limit needs only that one.
+    let last = rules.len() - 1;
+    while decision.denied.is_none() {
+        let mut others_fit = true;
+        for (limit, rule) in rules[..last].iter().enumerate() {
+            others_fit &= visit(limit, Mode::Look, decision) == Fit::Now || rule.is_shadow;
         }
+        let fit = visit(last, if others_fit { Mode::Take } else { Mode::Look }, decision);
+        if others_fit && (fit == Fit::Now || rules[last].is_shadow) {
+            decision.weigh(last, &rules[last], fit);
+            for (limit, rule) in rules[..last].iter().enumerate() {
+                let mode = if rule.is_shadow { Mode::Take } else { Mode::Confirm };
+                let fit = visit(limit, mode, decision);
+                decision.weigh(limit, rule, fit);
+            }
+            return;
+        }
+
+        // A later limit may have moved the time forward, and by then the cost may fit after all.
+        decision.usage.resize(rules.len(), Usage::default());
+        for (limit, rule) in rules.iter().enumerate() {
+            let fit = visit(limit, Mode::Look, decision);
+            decision.weigh(limit, rule, fit);
+        }
+        decision.shadow_hits.clear();
     }
 }
 

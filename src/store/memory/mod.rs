@@ -191,7 +191,7 @@ impl Memory {
 
     #[inline]
     pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
-        self.sweep_if_due(Moment::new(now, None));
+        self.sweep_if_due(&Moment::new(now, None));
         let tables = self.lock(key);
         let offender = tables.offenders.get(key.under(rule.id));
         offender.map_or(rule.clean(), |entry| rule.access(&entry.state.record, now.tick))
@@ -269,10 +269,10 @@ impl Memory {
 
     /// Calls take turns to sweep a shard, so expired keys go without a background task.
     #[inline]
-    fn sweep_if_due(&self, now: Moment) {
+    fn sweep_if_due(&self, now: &Moment) {
         let due = self.sweep_due.load(Relaxed);
         if now.tick.0 >= due {
-            self.sweep_next_shard(due, now);
+            self.sweep_next_shard(due, *now);
         }
     }
 

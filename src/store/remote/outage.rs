@@ -61,7 +61,8 @@ impl RemoteLayer {
             decision.usage.truncate(if decision.denied.is_some() { rules.len() } else { 0 });
             return decision;
         }
-        let mut counted = local.charge(rules, &share, true);
+        let mut counted = Decision::new(share.now);
+        local.charge(rules, &share, true, &mut counted);
         counted.shadow_hits.retain(|hit| decision.has_charged(hit.limit));
         counted.shadow_hits.extend(decision.shadow_hits);
         counted
