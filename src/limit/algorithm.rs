@@ -26,6 +26,13 @@ pub(crate) trait Arithmetic {
     /// Returns the time from which `state` can be forgotten without changing any answer.
     fn expires_at(&self, state: &Self::State, now: Moment) -> Tick;
 
+    /// Whether `state` may still matter at `time`. It need only be exact where that is quicker than
+    /// [`expires_at`](Self::expires_at).
+    #[inline]
+    fn may_outlast(&self, _state: &Self::State, _time: Tick) -> bool {
+        true
+    }
+
     fn used(&self, state: &Self::State, now: Moment) -> u64;
 
     /// Forgives what has been used.

@@ -175,6 +175,11 @@ impl Arithmetic for Bucket {
     }
 
     #[inline]
+    fn may_outlast(&self, debt: &Debt, time: Tick) -> bool {
+        time <= debt.latest() || self.owed(debt, time) > 0
+    }
+
+    #[inline]
     fn used(&self, debt: &Debt, now: Moment) -> u64 {
         div_ceil(self.owed(debt, now.tick), self.parts_per_token)
     }

@@ -218,7 +218,9 @@ impl<K: Kept> Step<'_, '_, K> {
         };
         if let Some(cost) = self.cost.filter(|_| fit == Fit::Now && self.mode != Mode::Look) {
             kind.commit(state, now, cost);
-            entry.expiry = Expiry::at(kind.expires_at(state, now));
+            if kind.may_outlast(state, entry.expiry.tick()) {
+                entry.expiry = Expiry::at(kind.expires_at(state, now));
+            }
         }
         if let Some(usage) = self.usage {
             **usage = kind.usage(state, now);
