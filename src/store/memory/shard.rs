@@ -1,8 +1,6 @@
 //! The tables that share one lock, and which kind of limit keeps its state in which.
 
-use std::{hint, thread, time::Duration};
-
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     budget::Budget,
@@ -19,19 +17,14 @@ use crate::{
     util::{digest::KeyDigest, time::Tick},
 };
 
-/// A lock is held for nanoseconds, so a waiter that has tried this often has a holder that is off
-/// its core.
-const SPINS: u32 = 128;
-const NAP: Duration = Duration::from_micros(50);
-
 /// It is aligned so that two cores in different shards never share a cache line.
 ///
-/// No waiter has to be woken, so unlocking is a plain store, which halves the lock's cost.
+/// A spin lock would save a few nanoseconds, but starves callers when threads outnumber cores.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Shard(SpinMutex<Tables>);
+pub(super) struct Shard(Mutex<Tables>);
 
-pub(super) type Locked<'a> = SpinMutexGuard<'a, Tables>;
+pub(super) type Locked<'a> = MutexGuard<'a, Tables>;
 
 /// The first two are next to the lock, since most requests read one of them.
 #[derive(Default)]
@@ -141,21 +134,7 @@ stored! {
 impl Shard {
     #[inline]
     pub(super) fn lock(&self) -> Locked<'_> {
-        self.0.try_lock().unwrap_or_else(|| self.wait())
-    }
-
-    #[cold]
-    fn wait(&self) -> Locked<'_> {
-        loop {
-            for _ in 0..SPINS {
-                if let Some(tables) = (!self.0.is_locked()).then(|| self.0.try_lock()).flatten() {
-                    return tables;
-                }
-                hint::spin_loop();
-            }
-            // Yielding would leave this thread in the way of the holder.
-            thread::sleep(NAP);
-        }
+        self.0.lock()
     }
 }
 
