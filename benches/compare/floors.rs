@@ -4,8 +4,8 @@ use std::{cell::RefCell, hint::black_box};
 
 use axum::body::Body;
 use http::{HeaderName, HeaderValue, Response};
+use parking_lot::Mutex;
 use siphasher::sip128::SipHasher13;
-use spin::mutex::SpinMutex;
 use tower::util::MapResponseLayer;
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 pub(crate) fn check(callers: &Callers) -> Row {
     let (clock, hasher) = (quanta::Clock::new(), SipHasher13::new_with_key(&rand::random()));
     let (locks, table) =
-        ([const { SpinMutex::<()>::new(()) }; 256], RefCell::new(vec![[0_u64; 4]; 1 << 14]));
+        ([const { Mutex::<()>::new(()) }; 256], RefCell::new(vec![[0_u64; 4]; 1 << 14]));
     let ours = Contender::handle(callers, move |key| {
         let (now, (high, low)) = (clock.raw(), hasher.hash(key.as_bytes()).as_u64());
         let _guard = locks[high as usize % locks.len()].lock();

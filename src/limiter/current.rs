@@ -26,11 +26,11 @@ static VERSIONS: AtomicU64 = AtomicU64::new(0);
 static LIMITERS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static KEPT: [RefCell<Option<Rc<Kept>>>; SLOTS] = const { [const { RefCell::new(None) }; SLOTS] };
+    static KEPT: [RefCell<Option<Rc<ThreadPolicy>>>; SLOTS] = const { [const { RefCell::new(None) }; SLOTS] };
 }
 
 /// One thread's hold on a policy. Its `Rc` is counted without an atomic operation.
-pub(crate) struct Kept {
+pub(crate) struct ThreadPolicy {
     version: u64,
     policy: Arc<CompiledPolicy>,
 }
@@ -59,7 +59,7 @@ impl Current {
     }
 
     #[inline]
-    pub(crate) fn get(&self) -> Rc<Kept> {
+    pub(crate) fn get(&self) -> Rc<ThreadPolicy> {
         let version = self.version.load(Acquire);
         match KEPT.try_with(|slots| slots[self.slot % SLOTS].borrow().clone()) {
             Ok(Some(kept)) if kept.version == version => kept,
@@ -68,15 +68,15 @@ impl Current {
     }
 
     #[cold]
-    fn refresh(&self, version: u64) -> Rc<Kept> {
-        let kept = Rc::new(Kept { version, policy: self.policy.load_full() });
+    fn refresh(&self, version: u64) -> Rc<ThreadPolicy> {
+        let kept = Rc::new(ThreadPolicy { version, policy: self.policy.load_full() });
         // A thread that is ending has no slots any more.
         _ = KEPT.try_with(|slots| slots[self.slot % SLOTS].replace(Some(Rc::clone(&kept))));
         kept
     }
 }
 
-impl Deref for Kept {
+impl Deref for ThreadPolicy {
     type Target = CompiledPolicy;
 
     #[inline]

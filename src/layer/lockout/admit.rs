@@ -7,7 +7,7 @@ use http::Request;
 use super::{
     Locks,
     attempt::{Attempt, Facts},
-    gate::{Barred, Entry, Gate, QueueTicket, SlotGuard},
+    gate::{Arrival, Barred, Gate, QueueTicket, SlotGuard},
     guess::GuessReader,
     history::History,
     outcome::Predicates,
@@ -204,18 +204,18 @@ impl Lockout {
 #[inline(never)]
 fn pass_gate<B>(
     mut attempt: Attempt,
-    entry: Entry,
+    entry: Arrival,
     has_queued: bool,
     request: &mut Request<B>,
 ) -> Step<Attempt> {
     let client = attempt.facts.address;
     match entry {
-        Entry::Now(Ok(slot)) => {
+        Arrival::Now(Ok(slot)) => {
             attempt.hold(slot, has_queued, request.extensions_mut());
             Step::Forward(Some(attempt))
         }
-        Entry::Now(Err(barred)) => attempt.lockout.halt(barred, client, RequestHead::of(request)),
-        Entry::Queued(ticket) => {
+        Arrival::Now(Err(barred)) => attempt.lockout.halt(barred, client, RequestHead::of(request)),
+        Arrival::Queued(ticket) => {
             let caller = Caller::of(RequestHead::of(request), Some(client));
             let answer = Box::pin(async move {
                 match await_turn(&attempt.lockout.locks, ticket, client).await {

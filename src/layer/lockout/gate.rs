@@ -100,7 +100,7 @@ impl Barred {
     }
 }
 
-pub(super) enum Entry {
+pub(super) enum Arrival {
     Now(Result<SlotGuard, Barred>),
     Queued(QueueTicket),
 }
@@ -129,21 +129,21 @@ impl Gate {
         Self { locks, auth_time, waits_for_verdict, shards }
     }
 
-    pub(super) fn enter(self: &Arc<Self>, address: KeyDigest, credential: Credential) -> Entry {
+    pub(super) fn enter(self: &Arc<Self>, address: KeyDigest, credential: Credential) -> Arrival {
         self.with_lane(address, None, |open| {
             if let Some(answer) = open.try_enter(credential) {
-                return Entry::Now(answer);
+                return Arrival::Now(answer);
             }
             let queue = &mut open.lane.queue;
             if queue.len() >= MAX_QUEUE {
                 queue.retain(|waiter| !waiter.turn.is_closed());
             }
             if queue.len() >= MAX_QUEUE {
-                return Entry::Now(Err(CROWDED));
+                return Arrival::Now(Err(CROWDED));
             }
             let (sender, turn) = oneshot::channel();
             queue.push_back(Waiter { credential, turn: sender });
-            Entry::Queued(QueueTicket {
+            Arrival::Queued(QueueTicket {
                 gate: Arc::clone(self),
                 address,
                 joined_at: open.now,
@@ -300,14 +300,14 @@ impl QueueTicket {
 impl SlotGuard {
     /// Call this when a request that has queued is about to go in. If it has waited so long for the
     /// inner service that its slot has gone to another, it must enter again.
-    pub(super) fn renew(self) -> Entry {
+    pub(super) fn renew(self) -> Arrival {
         let gate = &self.gate;
         let is_renewed = gate.with_lane(self.address, None, |open| {
             let is_open = matches!(open.access, Access::Open { failures_left: 1.., .. });
             let expiry = gate.slot_expiry(open.now);
             open.slot(self.slot).filter(|_| is_open).map(|slot| slot.expires_at = expiry).is_some()
         });
-        if is_renewed { Entry::Now(Ok(self)) } else { gate.enter(self.address, self.credential) }
+        if is_renewed { Arrival::Now(Ok(self)) } else { gate.enter(self.address, self.credential) }
     }
 
     /// Keeps the slot for as long as auth could be working on a request whose caller has gone.

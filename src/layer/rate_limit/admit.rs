@@ -30,12 +30,12 @@ pub(super) struct RateLimit {
     pub(super) scopes: Vec<Source>,
     pub(super) resolver: Option<Resolver>,
     pub(super) exemptions: Exemptions,
-    pub(super) options: Options,
+    pub(super) options: LayerOptions,
 }
 
 /// What a Layer reads from a request besides its key, and what it does with an admitted one.
 #[derive(Default)]
-pub(super) struct Options {
+pub(super) struct LayerOptions {
     pub(super) plan: Option<ReadPlan>,
     pub(super) cost: Option<Read<u64>>,
     pub(super) unit_costs: Vec<Read<u64>>,
@@ -235,8 +235,8 @@ impl Decided {
     }
 }
 
-impl fmt::Debug for Options {
+impl fmt::Debug for LayerOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Options").finish_non_exhaustive()
+        f.debug_struct("LayerOptions").finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{RateLimit, RateLimitLayer, admit::Options};
+use super::{RateLimit, RateLimitLayer, admit::LayerOptions};
 use crate::{
     error::BuildError,
     key::{ClientIp, Exemptions, Key, RequestHead, Source},
@@ -23,7 +23,7 @@ pub struct RateLimitBuilder {
     units: Vec<String>,
     client_ip: Option<ClientIp>,
     exemptions: Exemptions,
-    options: Options,
+    options: LayerOptions,
 }
 
 impl RateLimitBuilder {
@@ -180,7 +180,7 @@ impl RateLimitBuilder {
             return Err(BuildError::new("exempt_addresses", problem));
         }
         let wants_usage = self.options.exposes_allowance || engine.responder.needs_usage();
-        let options = Options { has_axum_route, wants_usage, ..self.options };
+        let options = LayerOptions { has_axum_route, wants_usage, ..self.options };
         Ok(RateLimitLayer {
             shared: Arc::new(RateLimit { engine, key, scopes, resolver, exemptions, options }),
         })

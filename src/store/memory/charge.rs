@@ -17,7 +17,7 @@ use crate::{
 
 /// What a visit to a limit does if the cost fits.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
+enum Intent {
     Look,
     Take,
     /// It was seen to fit, and takes it even if the store has since run out of room.
@@ -44,8 +44,8 @@ impl Memory {
             return self.charge_parts(rules, charge, parts, decision);
         }
         let mut tables = self.lock(charge.key);
-        decide(rules, decision, |limit, mode, now, usage| {
-            self.visit(&mut tables, charge.part(rules, limit), mode, now, usage)
+        decide(rules, decision, |limit, intent, now, usage| {
+            self.visit(&mut tables, charge.part(rules, limit), intent, now, usage)
         });
         if self.budget.needs_attention() {
             self.keep_within_bounds([tables], decision.stamp);
@@ -62,9 +62,9 @@ impl Memory {
         decision: &mut Decision,
     ) {
         let mut shards = self.lock_all(parts.iter().map(|part| part.key));
-        decide(rules, decision, |limit, mode, now, usage| {
+        decide(rules, decision, |limit, intent, now, usage| {
             let part = charge.part(rules, limit);
-            self.visit(self.among(&mut shards, part.key), part, mode, now, usage)
+            self.visit(self.among(&mut shards, part.key), part, intent, now, usage)
         });
         if self.budget.needs_attention() {
             self.keep_within_bounds(shards.into_iter().map(|(_, tables)| tables), decision.stamp);
@@ -77,11 +77,11 @@ impl Memory {
         &self,
         tables: &mut Tables,
         part: LimitPart<'_>,
-        mode: Mode,
+        intent: Intent,
         now: &mut Moment,
         usage: Option<&mut Usage>,
     ) -> Fit {
-        each_kind!(part.algorithm, |kind| self.visit_kind(kind, tables, part, mode, now, usage))
+        each_kind!(part.algorithm, |kind| self.visit_kind(kind, tables, part, intent, now, usage))
     }
 
     #[inline(always)]
@@ -90,18 +90,18 @@ impl Memory {
         kind: &K,
         tables: &mut Tables,
         part: LimitPart<'_>,
-        mode: Mode,
+        intent: Intent,
         now: &mut Moment,
         mut usage: Option<&mut Usage>,
     ) -> Fit {
         let id = Id::new(part.key, part.rule.id);
-        let is_taken = |fit| fit == Fit::Now && mode != Mode::Look && part.cost.is_some();
+        let is_taken = |fit| fit == Fit::Now && intent != Intent::Look && part.cost.is_some();
         let can_keep = !K::CLASS.is_durable() || self.can_persist.load(Relaxed);
-        let mut step = Step { kind, cost: part.cost, mode, now, usage: &mut usage };
+        let mut visit = Visit { kind, cost: part.cost, intent, now, usage: &mut usage };
 
         let table = K::table(tables);
-        let Some(fit) = table.update(id, &self.budget, |entry| step.apply(entry, can_keep)) else {
-            return self.visit_newcomer(step, tables, id, can_keep);
+        let Some(fit) = table.update(id, &self.budget, |entry| visit.apply(entry, can_keep)) else {
+            return self.visit_newcomer(visit, tables, id, can_keep);
         };
         if K::CLASS.is_durable() && is_taken(fit) {
             table.note_change(id);
@@ -112,19 +112,19 @@ impl Memory {
     #[cold]
     fn visit_newcomer<K: Kept>(
         &self,
-        mut step: Step<'_, '_, K>,
+        mut visit: Visit<'_, '_, K>,
         tables: &mut Tables,
         id: IdOf<K>,
         can_keep: bool,
     ) -> Fit {
-        let needs_pin = K::CLASS != Class::Rate && step.cost.is_some();
-        let has_room = !needs_pin || tables.make_room_to_pin(&self.budget, *step.now);
-        let mut entry = tables.new_entry(step.kind, id, *step.now);
-        let fit = step.apply(&mut entry, can_keep && has_room);
+        let needs_pin = K::CLASS != Class::Rate && visit.cost.is_some();
+        let has_room = !needs_pin || tables.make_room_to_pin(&self.budget, *visit.now);
+        let mut entry = tables.new_entry(visit.kind, id, *visit.now);
+        let fit = visit.apply(&mut entry, can_keep && has_room);
         if fit == Fit::Unknown && can_keep {
             self.budget.note_no_room();
         }
-        if fit == Fit::Now && step.mode != Mode::Look && step.cost.is_some() {
+        if fit == Fit::Now && visit.intent != Intent::Look && visit.cost.is_some() {
             K::table(tables).insert(entry, &self.budget);
         }
         fit
@@ -136,7 +136,7 @@ impl Memory {
             let (mut usage, mut now) = (Usage::default(), charge.now);
             let (tables, part) =
                 (self.among(&mut shards, part.key), LimitPart { cost: None, ..part });
-            self.visit(tables, part, Mode::Look, &mut now, Some(&mut usage));
+            self.visit(tables, part, Intent::Look, &mut now, Some(&mut usage));
             usage
         };
         charge.parts(rules).map(usage_of).collect()
@@ -163,24 +163,24 @@ impl Memory {
 fn decide(
     rules: &[Rule],
     decision: &mut Decision,
-    mut visit: impl FnMut(usize, Mode, &mut Moment, Option<&mut Usage>) -> Fit,
+    mut visit: impl FnMut(usize, Intent, &mut Moment, Option<&mut Usage>) -> Fit,
 ) {
-    let mut visit = |limit, mode, Decision { stamp, usage, .. }: &mut Decision| {
-        visit(limit, mode, stamp, usage.get_mut(limit))
+    let mut visit = |limit, intent, Decision { stamp, usage, .. }: &mut Decision| {
+        visit(limit, intent, stamp, usage.get_mut(limit))
     };
     // The last limit is checked and charged in one visit, so a lone limit needs only that one.
     let last = rules.len() - 1;
     while decision.denied.is_none() {
         let mut others_fit = true;
         for (limit, rule) in rules[..last].iter().enumerate() {
-            others_fit &= visit(limit, Mode::Look, decision) == Fit::Now || rule.is_shadow;
+            others_fit &= visit(limit, Intent::Look, decision) == Fit::Now || rule.is_shadow;
         }
-        let fit = visit(last, if others_fit { Mode::Take } else { Mode::Look }, decision);
+        let fit = visit(last, if others_fit { Intent::Take } else { Intent::Look }, decision);
         if others_fit && (fit == Fit::Now || rules[last].is_shadow) {
             decision.weigh(last, &rules[last], fit);
             for (limit, rule) in rules[..last].iter().enumerate() {
-                let mode = if rule.is_shadow { Mode::Take } else { Mode::Confirm };
-                let fit = visit(limit, mode, decision);
+                let intent = if rule.is_shadow { Intent::Take } else { Intent::Confirm };
+                let fit = visit(limit, intent, decision);
                 decision.weigh(limit, rule, fit);
             }
             return;
@@ -189,7 +189,7 @@ fn decide(
         // A later limit may have moved the time forward, and by then the cost may fit after all.
         decision.usage.resize(rules.len(), Usage::default());
         for (limit, rule) in rules.iter().enumerate() {
-            let fit = visit(limit, Mode::Look, decision);
+            let fit = visit(limit, Intent::Look, decision);
             decision.weigh(limit, rule, fit);
         }
         decision.shadow_hits.clear();
@@ -197,26 +197,26 @@ fn decide(
 }
 
 /// One visit's arguments.
-struct Step<'a, 'b, K> {
+struct Visit<'a, 'b, K> {
     kind: &'a K,
     cost: Option<u64>,
-    mode: Mode,
+    intent: Intent,
     now: &'a mut Moment,
     usage: &'a mut Option<&'b mut Usage>,
 }
 
-impl<K: Kept> Step<'_, '_, K> {
+impl<K: Kept> Visit<'_, '_, K> {
     #[inline(always)]
     fn apply(&mut self, entry: &mut Entry<K::State>, can_keep: bool) -> Fit {
         let (kind, state) = (self.kind, &mut entry.state);
         self.now.tick = self.now.tick.max(kind.latest(state));
         let now = *self.now;
-        let fit = match self.cost.filter(|_| self.mode != Mode::Confirm) {
+        let fit = match self.cost.filter(|_| self.intent != Intent::Confirm) {
             Some(cost) if can_keep => kind.fit(state, now, cost),
             Some(cost) => kind.fit(state, now, cost).max(Fit::Unknown),
             None => Fit::Now,
         };
-        if let Some(cost) = self.cost.filter(|_| fit == Fit::Now && self.mode != Mode::Look) {
+        if let Some(cost) = self.cost.filter(|_| fit == Fit::Now && self.intent != Intent::Look) {
             kind.commit(state, now, cost);
             if kind.may_outlast(state, entry.expiry.tick()) {
                 entry.expiry = Expiry::at(kind.expires_at(state, now));

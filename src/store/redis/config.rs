@@ -48,7 +48,7 @@ pub struct RedisStore {
 }
 
 /// The settings once they are checked.
-pub(super) struct Settings {
+pub(super) struct RedisSettings {
     pub(super) servers: Servers,
     pub(super) prefix: String,
     pub(super) deadline: Duration,
@@ -158,7 +158,7 @@ impl RedisStore {
         (local, Digester::Stable { salt: *b"tq-redis" }, redis)
     }
 
-    fn checked(self) -> Result<Settings, BuildError> {
+    fn checked(self) -> Result<RedisSettings, BuildError> {
         for part in self.prefix.split(':') {
             checked_name("RedisStore::prefix", part.into())?;
         }
@@ -170,7 +170,7 @@ impl RedisStore {
             let problem = format!("{} is not from 1 to {MAX_INSTANCES}", self.instances);
             return Err(BuildError::new("RedisStore::instances", problem));
         }
-        Ok(Settings {
+        Ok(RedisSettings {
             servers: Servers::new(self.urls, self.certificates)?,
             prefix: self.prefix,
             deadline: self.deadline,

@@ -11,7 +11,7 @@ mod servers;
 use std::sync::Arc;
 
 pub use self::config::RedisStore;
-use self::{config::Settings, link::LinkThread};
+use self::{config::RedisSettings, link::LinkThread};
 use super::{Memory, remote::Remote};
 use crate::error::{BuildError, StoreError};
 
@@ -22,8 +22,8 @@ pub(super) struct Redis {
 }
 
 impl Redis {
-    fn start(settings: Settings, local: Arc<Memory>) -> Result<Self, BuildError> {
-        let Settings { deadline, outage, instances, .. } = settings;
+    fn start(settings: RedisSettings, local: Arc<Memory>) -> Result<Self, BuildError> {
+        let RedisSettings { deadline, outage, instances, .. } = settings;
         let (link, thread) = link::start(Arc::new(settings)).map_err(|error| {
             BuildError::new("store", format!("its thread could not be started: {error}"))
         })?;

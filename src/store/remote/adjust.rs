@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Action, Key, Patience, RemoteLayer, Target};
+use super::{Action, Patience, RemoteKey, RemoteLayer, Target};
 use crate::{
     limit::{Class, MAX_USED, Moment},
     store::types::{Adjustment, Charge, Rule},
@@ -70,7 +70,7 @@ impl Changes {
         })
     }
 
-    pub(in crate::store) fn outdate_refusals(&self, layer: &RemoteLayer, key: Key) {
+    pub(in crate::store) fn outdate_refusals(&self, layer: &RemoteLayer, key: RemoteKey) {
         for adjustment in &self.list {
             let part = self.target.part(adjustment.limit());
             match adjustment {

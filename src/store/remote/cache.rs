@@ -1,7 +1,7 @@
 //! What the store has lately said of refused keys and of addresses, so that it need not be asked
 //! again at once, and so that they stay refused when it cannot be.
 
-use super::{Context, Key, Reading, RemoteLayer, Target};
+use super::{Context, Reading, RemoteKey, RemoteLayer, Target};
 use crate::{
     limit::{Class, Fit, Moment},
     store::types::{Charge, Decision, Denied, LimitPart, Rule},
@@ -51,25 +51,29 @@ pub(super) struct View {
 
 impl Cache {
     /// Call this when this instance has charged more. The key is no less refused for that.
-    pub(super) fn mark_stale(&self, key: Key, part: LimitPart<'_>) {
+    pub(super) fn mark_stale(&self, key: RemoteKey, part: LimitPart<'_>) {
         self.refusals.with(key.id, |known| {
             known.iter_mut().filter(|known| known.id == part.id()).for_each(|it| it.asked = None);
         });
     }
 
     /// Call this when a key may no longer be refused.
-    pub(super) fn forget<'a>(&self, key: Key, parts: impl IntoIterator<Item = LimitPart<'a>>) {
+    pub(super) fn forget<'a>(
+        &self,
+        key: RemoteKey,
+        parts: impl IntoIterator<Item = LimitPart<'a>>,
+    ) {
         self.refusals.with(key.id, |known| {
             parts.into_iter().for_each(|part| known.retain(|known| known.id != part.id()));
         });
     }
 
     #[inline]
-    pub(super) fn view(&self, key: Key) -> View {
+    pub(super) fn view(&self, key: RemoteKey) -> View {
         self.addresses.with(key.id, |view| *view).unwrap_or_default()
     }
 
-    pub(super) fn update_view(&self, key: Key, now: Tick, update: impl FnOnce(View) -> View) {
+    pub(super) fn update_view(&self, key: RemoteKey, now: Tick, update: impl FnOnce(View) -> View) {
         self.addresses.write(key.id, |older| {
             let view = update(older.map_or_else(View::default, |older| older.value));
             let counts_until =
@@ -118,7 +122,7 @@ impl RemoteLayer {
     /// Returns the refusal that the store would give, if all that it rests on is fresh.
     pub(super) fn recall_refusal(
         &self,
-        key: Key,
+        key: RemoteKey,
         rules: &[Rule],
         charge: &Charge,
     ) -> Option<Decision> {

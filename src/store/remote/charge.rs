@@ -5,7 +5,8 @@ use std::{mem, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{
-    Action, Context, Key, Patience, Reading, RemoteLayer, Respond, Target, adjust::stamped_remotely,
+    Action, Context, Patience, Reading, RemoteKey, RemoteLayer, Respond, Target,
+    adjust::stamped_remotely,
 };
 use crate::{
     error::StoreError,
@@ -43,7 +44,7 @@ impl RemoteLayer {
             return Answer::Now(refusal);
         }
         let (layer, mut target) = (Arc::clone(self), Target::new(rules, charge));
-        let delivery = self.ask(key, charge.now.into(), Patience::Request, |respond| {
+        let delivery = self.ask(key, charge.now.into(), Patience::AddressRequest, |respond| {
             Action::Charge(Requests {
                 target: target.clone(),
                 wants_usage,
@@ -120,7 +121,7 @@ impl Requests {
         self.target.parts().any(|part| part.rule.class.is_durable() && part.cost.is_some())
     }
 
-    pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: Key) -> bool {
+    pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: RemoteKey) -> bool {
         let Target { rules, charge } = &self.target;
         let charge = Charge { now: charge.now.moved_to(layer.clock.now()), ..charge.clone() };
         let Some(refusal) = layer.recall_refusal(key, rules, &charge) else {

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Action, Context, Key, Patience, Pending, RemoteLayer, Respond, cache::View};
+use super::{Action, Awaited, Context, Patience, RemoteKey, RemoteLayer, Respond, cache::View};
 use crate::{
     error::StoreError,
     key::ClientAddr,
@@ -22,10 +22,10 @@ use crate::{
 pub(in crate::store) struct Visit {
     pub(in crate::store) rule: FailureRule,
     address: ClientAddr,
-    pub(in crate::store) request: Request,
+    pub(in crate::store) request: AddressRequest,
 }
 
-pub(in crate::store) enum Request {
+pub(in crate::store) enum AddressRequest {
     /// A fresh view can answer this.
     Look(Respond<Micros>),
     /// An operator's change, or with none, a reading that must be new. Both are told the lock's time left.
@@ -41,7 +41,7 @@ pub(in crate::store) enum Request {
 }
 
 /// An address's record as the store has it, on the store's clock.
-pub(in crate::store) struct Record {
+pub(in crate::store) struct AddressRecord {
     pub(in crate::store) now: u64,
     pub(in crate::store) locked_until: u64,
     pub(in crate::store) counted_from: u64,
@@ -66,8 +66,8 @@ impl RemoteLayer {
         if self.remote.cache.view(key).is_fresh(now.tick) {
             return Answer::Now(Lookup::Known);
         }
-        let seen = self.ask(key, now, Patience::Request, |respond| {
-            visit(rule, address, Request::Look(respond))
+        let seen = self.ask(key, now, Patience::AddressRequest, |respond| {
+            visit(rule, address, AddressRequest::Look(respond))
         });
         let layer = Arc::clone(self);
         Answer::Later(Box::pin(async move {
@@ -112,19 +112,24 @@ impl RemoteLayer {
         }
         let add = |view: View| View { asked: None, unconfirmed: view.unconfirmed + 1, ..view };
         self.remote.cache.update_view(key, now.tick, add);
-        let request = Request::Count { admitted, then: Some(then) };
-        self.send(key, now, Patience::Request, visit(rule, address, request));
+        let request = AddressRequest::Count { admitted, then: Some(then) };
+        self.send(key, now, Patience::AddressRequest, visit(rule, address, request));
         None
     }
 
     pub(super) fn hand_over(
         self: &Arc<Self>,
-        (key, address): (Key, ClientAddr),
+        (key, address): (RemoteKey, ClientAddr),
         rule: &FailureRule,
         now: Now,
         until: Tick,
     ) {
-        self.send(key, now, Patience::None, visit(rule, address, Request::HandOver { until }));
+        self.send(
+            key,
+            now,
+            Patience::None,
+            visit(rule, address, AddressRequest::HandOver { until }),
+        );
     }
 
     /// Says how long the address is now locked for.
@@ -134,8 +139,8 @@ impl RemoteLayer {
         rule: &FailureRule,
         now: Now,
         change: Option<Change>,
-    ) -> Pending<Micros> {
-        let action = |respond| visit(rule, address, Request::Order(change, respond));
+    ) -> Awaited<Micros> {
+        let action = |respond| visit(rule, address, AddressRequest::Order(change, respond));
         self.ask(self.key(digest), now, Patience::Operator, action)
     }
 
@@ -163,26 +168,31 @@ impl RemoteLayer {
         }
     }
 
-    fn list_of_locks(&self) -> Key {
-        Key { digest: None, id: self.id }
+    fn list_of_locks(&self) -> RemoteKey {
+        RemoteKey { digest: None, id: self.id }
     }
 }
 
-fn visit(rule: &FailureRule, address: ClientAddr, request: Request) -> Action {
+fn visit(rule: &FailureRule, address: ClientAddr, request: AddressRequest) -> Action {
     Action::Lockout(Visit { rule: *rule, address, request })
 }
 
 impl Visit {
     /// The visit was made at `asked`, and the store has answered with `record`.
-    pub(in crate::store) fn finish(&mut self, record: Record, asked: Now, context: &Context<'_>) {
+    pub(in crate::store) fn finish(
+        &mut self,
+        record: AddressRecord,
+        asked: Now,
+        context: &Context<'_>,
+    ) {
         let (
-            Record { now, locked_until, counted_from, failures, cooldown },
+            AddressRecord { now, locked_until, counted_from, failures, cooldown },
             &Context { layer, key, offset, .. },
         ) = (record, context);
         let wait = locked_until.saturating_sub(now);
         let own_tick =
             |time: u64| Tick(if time > 0 { time.saturating_add_signed(-offset) } else { 0 });
-        let is_confirmation = matches!(self.request, Request::Count { then: Some(_), .. });
+        let is_confirmation = matches!(self.request, AddressRequest::Count { then: Some(_), .. });
         layer.remote.cache.update_view(key, asked.tick, |older| {
             // Whoever learns of a lock lists it, so that none is missed because an instance died.
             if wait > 0 && older.listed != locked_until {
@@ -201,7 +211,7 @@ impl Visit {
         });
 
         // From here on it is for the store to say whether the address is locked.
-        if let Request::HandOver { .. } | Request::Order(Some(_), _) = self.request {
+        if let AddressRequest::HandOver { .. } | AddressRequest::Order(Some(_), _) = self.request {
             layer.remote.local.change_record(
                 (key.id, self.address),
                 &self.rule,
@@ -210,11 +220,11 @@ impl Visit {
             );
         }
         match &mut self.request {
-            Request::Look(respond) | Request::Order(_, respond) => respond.with(wait),
-            Request::Count { then, .. } => {
+            AddressRequest::Look(respond) | AddressRequest::Order(_, respond) => respond.with(wait),
+            AddressRequest::Count { then, .. } => {
                 _ = then.take().map(|then| then((cooldown > 0).then_some(cooldown)))
             }
-            Request::HandOver { .. } => {}
+            AddressRequest::HandOver { .. } => {}
         }
     }
 
@@ -222,12 +232,14 @@ impl Visit {
         &mut self,
         error: &StoreError,
         layer: &Arc<RemoteLayer>,
-        key: Key,
+        key: RemoteKey,
         now: Now,
     ) {
         match &mut self.request {
-            Request::Look(respond) | Request::Order(_, respond) => respond.fail(error),
-            Request::Count { admitted, then } => {
+            AddressRequest::Look(respond) | AddressRequest::Order(_, respond) => {
+                respond.fail(error)
+            }
+            AddressRequest::Count { admitted, then } => {
                 let Some(then) = then.take() else { return };
                 let cooldown =
                     layer.count_failure_alone((key, self.address), &self.rule, now, *admitted);
@@ -236,17 +248,17 @@ impl Visit {
                 layer.remote.cache.update_view(key, now.tick, settle);
                 then(cooldown);
             }
-            Request::HandOver { .. } => {}
+            AddressRequest::HandOver { .. } => {}
         }
     }
 
     pub(super) fn is_hand_over(&self) -> bool {
-        matches!(self.request, Request::HandOver { .. })
+        matches!(self.request, AddressRequest::HandOver { .. })
     }
 
-    pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: Key) -> bool {
+    pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: RemoteKey) -> bool {
         match &mut self.request {
-            Request::Look(respond)
+            AddressRequest::Look(respond)
                 if layer.remote.cache.view(key).is_fresh(layer.clock.now().tick) =>
             {
                 respond.with(0);

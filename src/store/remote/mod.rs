@@ -18,8 +18,8 @@ use smallvec::SmallVec;
 use self::cache::Cache;
 pub use self::outage::Outage;
 pub(super) use self::{
-    lockout::{Record, Request},
-    op::{Action, Context, IfLost, Op, Pending, Respond, Target},
+    lockout::{AddressRecord, AddressRequest},
+    op::{Action, Awaited, Context, IfLost, Op, Respond, Target},
     reading::Reading,
 };
 use super::Memory;
@@ -40,10 +40,10 @@ pub(super) trait Link: Send + Sync {
     /// Whether the store is not worth asking.
     fn is_down(&self) -> bool;
 
-    fn send(&self, layer: &Arc<RemoteLayer>, key: Key, op: Op, patience: Patience);
+    fn send(&self, layer: &Arc<RemoteLayer>, key: RemoteKey, op: Op, patience: Patience);
 
     /// Frees one of this instance's slots in the state with this `id`.
-    fn release(&self, key: Key, id: KeyDigest);
+    fn release(&self, key: RemoteKey, id: KeyDigest);
 
     /// Waits until all that has been sent is done.
     fn flush(&self) -> Wait<Result<(), StoreError>>;
@@ -55,7 +55,7 @@ pub(super) enum Patience {
     /// Nobody waits, and it is kept until the store can take it.
     None,
     /// A request must hear within the deadline.
-    Request,
+    AddressRequest,
     /// An operator or a job would rather wait for the first connection than fail.
     Operator,
 }
@@ -84,7 +84,7 @@ pub(super) struct RemoteLayer {
 
 /// One key of one Layer.
 #[derive(Clone, Copy)]
-pub(super) struct Key {
+pub(super) struct RemoteKey {
     /// What the store knows it by. `None` is a lockout's list of addresses.
     pub(super) digest: Option<KeyDigest>,
     /// What this instance's tables know it by.
@@ -129,11 +129,11 @@ impl RemoteLayer {
         self: &Arc<Self>,
         rules: &Arc<[Rule]>,
         charge: &Charge,
-    ) -> Pending<SmallVec<[Usage; 2]>> {
+    ) -> Awaited<SmallVec<[Usage; 2]>> {
         self.ask_about(rules, charge, Action::Usage)
     }
 
-    pub(super) fn reset(self: &Arc<Self>, rules: &Arc<[Rule]>, charge: &Charge) -> Pending<()> {
+    pub(super) fn reset(self: &Arc<Self>, rules: &Arc<[Rule]>, charge: &Charge) -> Awaited<()> {
         self.remote.local.reset(rules, &self.local_share(rules, charge));
         self.ask_about(rules, charge, Action::Reset)
     }
@@ -153,31 +153,31 @@ impl RemoteLayer {
         rules: &Arc<[Rule]>,
         charge: &Charge,
         action: impl FnOnce(Target, Respond<T>) -> Action,
-    ) -> Pending<T> {
+    ) -> Awaited<T> {
         let action = |respond| action(Target::new(rules, charge), respond);
         self.ask(self.key(charge.key), charge.now.into(), Patience::Operator, action)
     }
 
     fn ask<T>(
         self: &Arc<Self>,
-        key: Key,
+        key: RemoteKey,
         now: Now,
         patience: Patience,
         action: impl FnOnce(Respond<T>) -> Action,
-    ) -> Pending<T> {
+    ) -> Awaited<T> {
         let (respond, pending) = Respond::new();
         self.send(key, now, patience, action(respond));
         pending
     }
 
-    fn send(self: &Arc<Self>, key: Key, now: Now, patience: Patience, action: Action) {
+    fn send(self: &Arc<Self>, key: RemoteKey, now: Now, patience: Patience, action: Action) {
         self.remote.link.send(self, key, Op { now, action }, patience);
     }
 
     #[inline]
-    fn key(&self, digest: KeyDigest) -> Key {
+    fn key(&self, digest: KeyDigest) -> RemoteKey {
         let scrambled = self.remote.scrambler.text(&digest.to_bits().to_le_bytes());
-        Key { digest: Some(digest), id: scrambled.with(self.id) }
+        RemoteKey { digest: Some(digest), id: scrambled.with(self.id) }
     }
 }
 

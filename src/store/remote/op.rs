@@ -9,7 +9,7 @@ use std::{
 use smallvec::SmallVec;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Key, RemoteLayer, adjust::Changes, charge::Requests, lockout::Visit};
+use super::{RemoteKey, RemoteLayer, adjust::Changes, charge::Requests, lockout::Visit};
 use crate::{
     error::{StoreError, TopUpError},
     key::ClientAddr,
@@ -61,7 +61,7 @@ pub(in crate::store) enum IfLost {
 /// Where and when an operation ran.
 pub(in crate::store) struct Context<'a> {
     pub(in crate::store) layer: &'a Arc<RemoteLayer>,
-    pub(in crate::store) key: Key,
+    pub(in crate::store) key: RemoteKey,
     /// The time that the store went by.
     pub(in crate::store) now: Now,
     /// What to add to the Layer's ticks to get the store's. It errs towards the past, so that no
@@ -75,7 +75,7 @@ impl Op {
         &mut self,
         error: &StoreError,
         layer: &Arc<RemoteLayer>,
-        key: Key,
+        key: RemoteKey,
     ) {
         match &mut self.action {
             Action::Charge(requests) => requests.fail(error),
@@ -100,7 +100,11 @@ impl Op {
     }
 
     /// Answers from what has just been heard of the key, if that is enough, and says whether it did.
-    pub(in crate::store) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: Key) -> bool {
+    pub(in crate::store) fn answer_from_cache(
+        &mut self,
+        layer: &RemoteLayer,
+        key: RemoteKey,
+    ) -> bool {
         match &mut self.action {
             Action::Charge(requests) => requests.answer_from_cache(layer, key),
             Action::Lockout(visit) => visit.answer_from_cache(layer, key),
@@ -148,12 +152,12 @@ impl Context<'_> {
 pub(in crate::store) struct Respond<T>(Option<oneshot::Sender<Result<T, StoreError>>>);
 
 /// An answer that is on its way.
-pub(in crate::store) struct Pending<T>(oneshot::Receiver<Result<T, StoreError>>);
+pub(in crate::store) struct Awaited<T>(oneshot::Receiver<Result<T, StoreError>>);
 
 impl<T> Respond<T> {
-    pub(super) fn new() -> (Self, Pending<T>) {
+    pub(super) fn new() -> (Self, Awaited<T>) {
         let (sender, receiver) = oneshot::channel();
-        (Self(Some(sender)), Pending(receiver))
+        (Self(Some(sender)), Awaited(receiver))
     }
 
     pub(in crate::store) fn with(&mut self, answer: T) {
@@ -165,7 +169,7 @@ impl<T> Respond<T> {
     }
 }
 
-impl<T> Future for Pending<T> {
+impl<T> Future for Awaited<T> {
     type Output = Result<T, StoreError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Key, RemoteLayer};
+use super::{RemoteKey, RemoteLayer};
 use crate::{
     key::ClientAddr,
     limit::{Algorithm, Bucket, Change, FailureRule, Fit},
@@ -87,7 +87,7 @@ impl RemoteLayer {
     /// Returns the cooldown, if the failure earns a lock. That is handed to the store when it is back.
     pub(super) fn count_failure_alone(
         self: &Arc<Self>,
-        (key, address): (Key, ClientAddr),
+        (key, address): (RemoteKey, ClientAddr),
         rule: &FailureRule,
         now: Now,
         admitted: Tick,

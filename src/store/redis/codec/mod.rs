@@ -9,12 +9,12 @@ use std::{sync::Arc, time::Duration};
 use redis::Cmd;
 use rmp::encode::{self, ByteBuf};
 
-pub(super) use self::reply::{Garbled, Reply, Status};
+pub(super) use self::reply::{Garbled, KeyResult, Reply};
 use self::spec::RuleSpec;
-use super::Settings;
+use super::RedisSettings;
 use crate::{
     limit::{FailureRule, Moment},
-    store::remote::{Key, Target},
+    store::remote::{RemoteKey, Target},
     util::{
         clock::{Clock, unix_time},
         digest::KeyDigest,
@@ -63,7 +63,7 @@ pub(super) enum Mode {
 
 /// What a call says of the instance that makes it.
 #[derive(Clone, Copy)]
-pub(super) struct Caller {
+pub(super) struct Instance {
     instance: u64,
     lease: Duration,
     /// The server's time, as far as is known.
@@ -71,9 +71,9 @@ pub(super) struct Caller {
     sets_the_time: bool,
 }
 
-impl Caller {
+impl Instance {
     /// `skew` is what to add to this machine's date to get the server's.
-    pub(super) fn new(instance: u64, settings: &Settings, skew: i64) -> Self {
+    pub(super) fn new(instance: u64, settings: &RedisSettings, skew: i64) -> Self {
         let date = unix_time().saturating_add_signed(skew);
         Self { instance, lease: settings.lease, date, sets_the_time: settings.uses_own_clock }
     }
@@ -82,7 +82,7 @@ impl Caller {
 /// One call of the script, as it is being written.
 pub(super) struct Call {
     pub(super) number: u64,
-    caller: Caller,
+    caller: Instance,
     has_manual_clock: bool,
     tick: Option<Tick>,
     keys: Vec<String>,
@@ -113,7 +113,7 @@ enum SetId {
 }
 
 impl Call {
-    pub(super) fn new(number: u64, caller: Caller) -> Self {
+    pub(super) fn new(number: u64, caller: Instance) -> Self {
         Self {
             number,
             caller,
@@ -242,7 +242,7 @@ impl Call {
 
     /// `script` is the hash that the server knows it by.
     pub(super) fn finish(mut self, script: &str) -> Cmd {
-        let Caller { instance, lease, sets_the_time, .. } = self.caller;
+        let Instance { instance, lease, sets_the_time, .. } = self.caller;
         // Keys expire in real time, which goes on while a manual clock stands still.
         let spare = if self.has_manual_clock { HOUR } else { 2 * SECOND };
         let numbers = [
@@ -271,12 +271,12 @@ impl Call {
 }
 
 /// Returns the name of a Layer's `key` in Redis.
-pub(super) fn name_of(prefix: &str, layer: &str, key: Key) -> String {
+pub(super) fn name_of(prefix: &str, layer: &str, key: RemoteKey) -> String {
     with_tag(key, |tag| [prefix, ":", FORMAT, ":", layer, ":{", tag, "}"].concat())
 }
 
 /// Gives `read` the part of a key's name from which a cluster works out the slot.
-pub(super) fn with_tag<T>(key: Key, read: impl FnOnce(&str) -> T) -> T {
+pub(super) fn with_tag<T>(key: RemoteKey, read: impl FnOnce(&str) -> T) -> T {
     match key.digest {
         Some(digest) => digest.with_hex(read),
         None => read("locks"),
@@ -323,7 +323,7 @@ mod tests {
     use super::*;
 
     fn call_with(numbers: &[u64]) -> Call {
-        let caller = Caller { instance: 1, lease: Duration::ZERO, date: 0, sets_the_time: false };
+        let caller = Instance { instance: 1, lease: Duration::ZERO, date: 0, sets_the_time: false };
         let mut call = Call::new(1, caller);
         for (key, &number) in numbers.iter().enumerate() {
             call.key(key.to_string(), Mode::Plain, |call| _ = call.step("charge").number(number));

@@ -8,7 +8,7 @@ use crate::{
     limit::{Balance, Change, MAX_COUNT},
     store::{
         redis::link::Leases,
-        remote::{Action, Context, Op, Reading, Record, Request},
+        remote::{Action, AddressRecord, AddressRequest, Context, Op, Reading},
         types::{Adjustment, LimitPart, TopUp},
     },
     util::time::Tick,
@@ -56,18 +56,18 @@ pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leas
         Action::Lockout(visit) => {
             let now = call.tick();
             let (change, time) = match visit.request {
-                Request::Count { admitted, .. }
-                | Request::Order(Some(Change::Count { admitted }), _) => {
+                AddressRequest::Count { admitted, .. }
+                | AddressRequest::Order(Some(Change::Count { admitted }), _) => {
                     ("count", now.since(admitted))
                 }
-                Request::Order(Some(Change::Lock { until }), _) => {
+                AddressRequest::Order(Some(Change::Lock { until }), _) => {
                     ("lock", until.since(op.now.tick))
                 }
-                Request::Order(Some(Change::Lift), _) => ("lift", 0),
-                Request::HandOver { until } if until > now => ("extend", until.since(now)),
-                Request::Look(_) | Request::Order(None, _) | Request::HandOver { .. } => {
-                    ("look", 0)
-                }
+                AddressRequest::Order(Some(Change::Lift), _) => ("lift", 0),
+                AddressRequest::HandOver { until } if until > now => ("extend", until.since(now)),
+                AddressRequest::Look(_)
+                | AddressRequest::Order(None, _)
+                | AddressRequest::HandOver { .. } => ("look", 0),
             };
             call.step("lockout").lockout(&visit.rule).text(change).number(time);
         }
@@ -134,7 +134,7 @@ pub(in crate::store::redis) fn read(
         Action::Lockout(visit) => {
             let [now, locked_until, counted_from, failures, cooldown] = reply.numbers()?;
             visit.finish(
-                Record { now, locked_until, counted_from, failures, cooldown },
+                AddressRecord { now, locked_until, counted_from, failures, cooldown },
                 op.now,
                 context,
             );

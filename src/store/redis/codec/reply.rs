@@ -9,7 +9,7 @@ use crate::{error::StoreError, util::time::Micros};
 pub(crate) struct Reply<'a>(&'a [u8]);
 
 /// What the script says of one key.
-pub(crate) enum Status<'a> {
+pub(crate) enum KeyResult<'a> {
     /// The steps ran at this time, in this call or the lost one, and gave these answers.
     Ran(Micros, Reply<'a>),
     /// The lost call never ran, and now never will.
@@ -33,17 +33,17 @@ impl<'a> Reply<'a> {
         Ok((reply, time))
     }
 
-    pub(crate) fn status(&mut self, server_time: Micros) -> Result<Status<'a>, Garbled> {
+    pub(crate) fn status(&mut self, server_time: Micros) -> Result<KeyResult<'a>, Garbled> {
         const STATUSES: u64 = 3;
         if let Ok(cause) = self.text() {
-            return Ok(Status::Failed(cause));
+            return Ok(KeyResult::Failed(cause));
         }
         let heading = self.number()?;
         let mut answers = self.take(heading / STATUSES)?;
         Ok(match heading % STATUSES {
-            0 => Status::Ran(server_time, answers),
-            1 => Status::NotRun,
-            _ => Status::Ran(answers.number()?, answers),
+            0 => KeyResult::Ran(server_time, answers),
+            1 => KeyResult::NotRun,
+            _ => KeyResult::Ran(answers.number()?, answers),
         })
     }
 
@@ -94,11 +94,11 @@ mod tests {
         let (mut reply, time) = Reply::open(&value)?;
         let describe = |_| {
             Ok(match reply.status(time)? {
-                Status::Ran(at, mut answers) => {
+                KeyResult::Ran(at, mut answers) => {
                     format!("{at} {} {};", answers.number()?, answers.text()?)
                 }
-                Status::NotRun => "not run;".into(),
-                Status::Failed(cause) => format!("{cause};"),
+                KeyResult::NotRun => "not run;".into(),
+                KeyResult::Failed(cause) => format!("{cause};"),
             })
         };
         (0..3).map(describe).collect()

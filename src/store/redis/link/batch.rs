@@ -12,12 +12,12 @@ use super::{
     Message,
     connection::{skew, unavailable, within},
     driver::Driver,
-    node::{Node, State},
+    node::{Node, NodeState},
     queue::Queue,
 };
 use crate::{
     error::StoreError,
-    store::redis::codec::{Call, Caller, Garbled, Reply, SCRIPT, Status},
+    store::redis::codec::{Call, Garbled, Instance, KeyResult, Reply, SCRIPT},
     util::{digest::KeyDigest, log},
 };
 
@@ -61,10 +61,10 @@ impl Driver {
 
     fn send_batch(&mut self, place: usize, now: Instant) {
         let node = &mut self.nodes.all[place];
-        let State::Up(connection) = &node.state else {
+        let NodeState::Up(connection) = &node.state else {
             unreachable!("keys wait only for a server that is up");
         };
-        let caller = Caller::new(self.instance, &self.settings, connection.skew);
+        let caller = Instance::new(self.instance, &self.settings, connection.skew);
         let mut batch = Batch {
             node: place,
             epoch: node.epoch,
@@ -139,7 +139,7 @@ impl Driver {
             let error = unavailable(&node.address, &cause);
             // First, so that whoever is failed does not find the server up and wait for it again.
             if node.epoch == batch.epoch {
-                self.change_state(batch.node, State::Down(error.clone()), now);
+                self.change_state(batch.node, NodeState::Down(error.clone()), now);
             }
             for &key in lost {
                 if let Some(queue) = self.queues.get_mut(&key) {
@@ -161,7 +161,7 @@ impl Driver {
         let garbled =
             |read: usize| move |Garbled| (&keys[read..], StoreError::from(Garbled).to_string());
         let (mut reply, time) = Reply::open(reply).map_err(garbled(0))?;
-        if let State::Up(connection) = &mut self.nodes.all[node].state {
+        if let NodeState::Up(connection) = &mut self.nodes.all[node].state {
             connection.skew = skew(time);
         }
         for (place, &key) in keys.iter().enumerate() {
@@ -170,18 +170,18 @@ impl Driver {
                 StoreError::new(format!("Redis failed on the key {}: {cause}", queue.name))
             };
             let outcome = match reply.status(time).map_err(garbled(place))? {
-                Status::Ran(ran_at, mut answers) => {
+                KeyResult::Ran(ran_at, mut answers) => {
                     let outcome = queue.read(&mut answers, ran_at, time);
                     outcome.map_err(|Garbled| failure(queue, "what it holds makes no sense"))
                 }
-                Status::NotRun => {
+                KeyResult::NotRun => {
                     queue.resolve_as_not_run();
                     Ok(())
                 }
-                Status::Failed(cause) if cause.contains("READONLY") => {
+                KeyResult::Failed(cause) if cause.contains("READONLY") => {
                     return Err((&keys[place..], cause.into()));
                 }
-                Status::Failed(cause) => {
+                KeyResult::Failed(cause) => {
                     let error = failure(queue, cause);
                     if WRITES_REFUSED.iter().any(|code| cause.contains(code)) {
                         queue.take_back();

@@ -12,8 +12,8 @@ use super::{CONNECT_TIMEOUT, Inbox, Message};
 use crate::{
     error::StoreError,
     store::redis::{
-        Settings,
-        codec::{Call, Caller, FORMAT, Reply, SCRIPT},
+        RedisSettings,
+        codec::{Call, FORMAT, Instance, Reply, SCRIPT},
     },
     util::clock::unix_time,
 };
@@ -39,7 +39,7 @@ pub(super) struct Connection {
 pub(super) async fn keep(
     node: usize,
     address: ConnectionAddr,
-    settings: Arc<Settings>,
+    settings: Arc<RedisSettings>,
     inbox: Inbox,
 ) {
     let report = |outcome| _ = inbox.send(Message::Connection { node, outcome });
@@ -71,7 +71,7 @@ pub(super) async fn keep(
 
 async fn connect(
     address: &ConnectionAddr,
-    settings: &Settings,
+    settings: &RedisSettings,
     lifeline: oneshot::Sender<Infallible>,
 ) -> Result<Connection, String> {
     let servers = &settings.servers;
@@ -106,7 +106,7 @@ async fn connect(
         within(CONNECT_TIMEOUT, load.arg("LOAD").arg(SCRIPT).query_async(&mut redis)).await?;
 
     // A call about no key shows that the script can run, and in time.
-    let probe = Call::new(0, Caller::new(0, settings, 0)).finish(&script);
+    let probe = Call::new(0, Instance::new(0, settings, 0)).finish(&script);
     let reply: Value =
         within(settings.deadline, probe.query_async(&mut redis)).await.map_err(|cause| {
             let is_about_time = cause.contains("script") && !settings.uses_own_clock;

@@ -16,12 +16,12 @@ use tokio::{
 
 use super::{
     CONNECT_TIMEOUT, Inbox, Message,
-    node::{Log, Nodes, State},
+    node::{Log, NodeState, Nodes},
     queue::Queue,
 };
 use crate::{
     error::StoreError,
-    store::redis::Settings,
+    store::redis::RedisSettings,
     util::{digest::KeyDigest, log},
 };
 
@@ -36,7 +36,7 @@ const MAX_DEBTS: usize = 250_000;
 const MESSAGES_PER_TURN: usize = 1_024;
 
 pub(super) struct Driver {
-    pub(super) settings: Arc<Settings>,
+    pub(super) settings: Arc<RedisSettings>,
     pub(super) inbox: Inbox,
     pub(super) nodes: Nodes,
     /// Only keys that have commands or hold slots.
@@ -57,7 +57,11 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(settings: Arc<Settings>, inbox: Inbox, is_down: Arc<AtomicBool>) -> Self {
+    pub(super) fn new(
+        settings: Arc<RedisSettings>,
+        inbox: Inbox,
+        is_down: Arc<AtomicBool>,
+    ) -> Self {
         Self {
             nodes: Nodes::start(Arc::clone(&settings), inbox.clone()),
             settings,
@@ -145,17 +149,19 @@ impl Driver {
                 self.schedule_all(now);
             }
             Message::Connection { node, .. }
-                if matches!(self.nodes.all[node].state, State::Retired) => {}
+                if matches!(self.nodes.all[node].state, NodeState::Retired) => {}
             Message::Connection { node, outcome } => {
-                self.change_state(node, outcome.map_or_else(State::Down, State::Up), now);
+                self.change_state(node, outcome.map_or_else(NodeState::Down, NodeState::Up), now);
             }
             Message::BatchResult(result) => self.on_reply(*result, now),
         }
     }
 
-    pub(super) fn change_state(&mut self, node: usize, state: State, now: Instant) {
-        let was_down =
-            matches!((&self.nodes.all[node].state, &state), (State::Down(_), State::Down(_)));
+    pub(super) fn change_state(&mut self, node: usize, state: NodeState, now: Instant) {
+        let was_down = matches!(
+            (&self.nodes.all[node].state, &state),
+            (NodeState::Down(_), NodeState::Down(_))
+        );
         self.nodes.set_state(node, state);
         self.publish(now);
         if !was_down {
@@ -174,22 +180,22 @@ impl Driver {
             let node = queue.ask_node.unwrap_or_else(|| self.nodes.owner(queue.key));
             let node = &mut self.nodes.all[node];
             match &node.state {
-                State::Up(_) => {
+                NodeState::Up(_) => {
                     let is_urgent = queue.is_awaited();
                     if queue.listed_as_urgent < Some(is_urgent) {
                         queue.listed_as_urgent = Some(is_urgent);
                         if is_urgent { &mut node.urgent } else { &mut node.routine }.push_back(key);
                     }
                 }
-                State::Opening { since } if now >= *since + self.settings.deadline => {
+                NodeState::Opening { since } if now >= *since + self.settings.deadline => {
                     queue.give_up(&late(&self.settings), Some(now + self.settings.deadline));
                 }
-                State::Opening { .. } => {}
-                State::Down(error) => {
+                NodeState::Opening { .. } => {}
+                NodeState::Down(error) => {
                     queue.give_up(error, None);
                     queue.ask_node = None;
                 }
-                State::Retired => {
+                NodeState::Retired => {
                     queue.ask_node = None;
                     return self.schedule(key, now);
                 }
@@ -269,6 +275,6 @@ impl Driver {
     }
 }
 
-fn late(settings: &Settings) -> StoreError {
+fn late(settings: &RedisSettings) -> StoreError {
     StoreError::new(format!("Redis did not answer within {:?}", settings.deadline))
 }

@@ -31,11 +31,11 @@ use tokio::{
 
 pub(super) use self::leases::Leases;
 use self::{batch::BatchResult, connection::Connection, driver::Driver, topology::Layout};
-use super::Settings;
+use super::RedisSettings;
 use crate::{
     error::StoreError,
     store::{
-        remote::{Key, Link, Op, Patience, RemoteLayer},
+        remote::{Link, Op, Patience, RemoteKey, RemoteLayer},
         types::Wait,
     },
     util::{digest::KeyDigest, log},
@@ -62,7 +62,7 @@ enum Message {
     /// With no `deadline` nobody waits for it, and it is kept through an outage.
     Command {
         layer: Arc<RemoteLayer>,
-        key: Key,
+        key: RemoteKey,
         command: Box<Op>,
         deadline: Option<Instant>,
     },
@@ -82,7 +82,7 @@ enum Message {
     BatchResult(Box<BatchResult>),
 }
 
-pub(super) fn start(settings: Arc<Settings>) -> io::Result<(Box<dyn Link>, LinkThread)> {
+pub(super) fn start(settings: Arc<RedisSettings>) -> io::Result<(Box<dyn Link>, LinkThread)> {
     let (inbox, messages) = mpsc::unbounded_channel();
     let link =
         Handle { inbox: inbox.clone(), deadline: settings.deadline, is_down: Arc::default() };
@@ -103,10 +103,10 @@ impl Link for Handle {
         self.is_down.load(Relaxed)
     }
 
-    fn send(&self, layer: &Arc<RemoteLayer>, key: Key, op: Op, patience: Patience) {
+    fn send(&self, layer: &Arc<RemoteLayer>, key: RemoteKey, op: Op, patience: Patience) {
         let patience = match patience {
             Patience::None => None,
-            Patience::Request => Some(self.deadline),
+            Patience::AddressRequest => Some(self.deadline),
             Patience::Operator => Some(self.deadline + CONNECT_TIMEOUT),
         };
         // This is not Tokio's reading, which a test may have paused.
@@ -119,7 +119,7 @@ impl Link for Handle {
         });
     }
 
-    fn release(&self, key: Key, id: KeyDigest) {
+    fn release(&self, key: RemoteKey, id: KeyDigest) {
         _ = self.inbox.send(Message::Release { key: key.id, id });
     }
 

@@ -20,8 +20,8 @@ use super::{
 use crate::{
     error::StoreError,
     store::{
-        redis::{Settings, codec::with_tag},
-        remote::Key,
+        redis::{RedisSettings, codec::with_tag},
+        remote::RemoteKey,
     },
     util::{
         clock::Clock,
@@ -39,7 +39,7 @@ const NOWHERE: usize = 0;
 const REFUSAL_MEMORY: Duration = Duration::from_secs(2);
 
 pub(super) struct Nodes {
-    settings: Arc<Settings>,
+    settings: Arc<RedisSettings>,
     inbox: Inbox,
     /// A node keeps its place for ever, since tasks and keys know it by that.
     pub(super) all: Vec<Node>,
@@ -52,7 +52,7 @@ pub(super) struct Nodes {
 
 pub(super) struct Node {
     pub(super) address: ConnectionAddr,
-    pub(super) state: State,
+    pub(super) state: NodeState,
     /// Counts connections, so that the failure of an old one is not held against the new.
     pub(super) epoch: u64,
     pub(super) batches: usize,
@@ -65,7 +65,7 @@ pub(super) struct Node {
     keeper: Option<AbortHandle>,
 }
 
-pub(super) enum State {
+pub(super) enum NodeState {
     /// The first attempt to connect is not over.
     Opening {
         since: Instant,
@@ -93,7 +93,7 @@ impl Log {
 }
 
 impl Nodes {
-    pub(super) fn start(settings: Arc<Settings>, inbox: Inbox) -> Self {
+    pub(super) fn start(settings: Arc<RedisSettings>, inbox: Inbox) -> Self {
         let has_trouble = Arc::<AtomicBool>::default();
         tokio::spawn(topology::follow(
             Arc::clone(&settings),
@@ -102,7 +102,7 @@ impl Nodes {
         ));
         let owners = vec![NOWHERE; if settings.servers.is_cluster() { SLOTS.into() } else { 1 }];
         let mut nowhere = Node::new(ConnectionAddr::Tcp(String::new(), 0));
-        nowhere.state = State::Opening { since: Instant::now() };
+        nowhere.state = NodeState::Opening { since: Instant::now() };
         Self {
             settings,
             inbox,
@@ -114,14 +114,14 @@ impl Nodes {
         }
     }
 
-    pub(super) fn owner(&self, key: Key) -> usize {
+    pub(super) fn owner(&self, key: RemoteKey) -> usize {
         match self.owners[..] {
             [only] => only,
             _ => self.owners[usize::from(slot(key))],
         }
     }
 
-    pub(super) fn set_owner(&mut self, key: Key, node: usize) {
+    pub(super) fn set_owner(&mut self, key: RemoteKey, node: usize) {
         if let Some(owner) = self.owners.get_mut(usize::from(slot(key))) {
             *owner = node;
         }
@@ -131,7 +131,7 @@ impl Nodes {
         let layout = match layout {
             Ok(layout) => layout,
             Err(error) if self.owners.iter().all(|&owner| owner == NOWHERE) => {
-                return self.set_state(NOWHERE, State::Down(error));
+                return self.set_state(NOWHERE, NodeState::Down(error));
             }
             Err(error) => {
                 if self.log.has_room() {
@@ -151,12 +151,12 @@ impl Nodes {
         for node in 0..self.all.len() {
             if !self.owners.contains(&node) {
                 self.all[node].keeper.take().inspect(AbortHandle::abort);
-                self.set_state(node, State::Retired);
+                self.set_state(node, NodeState::Retired);
             }
         }
         if self.owners.contains(&NOWHERE) {
             let error = StoreError::new("some of the Redis Cluster's slots have no server");
-            self.set_state(NOWHERE, State::Down(error));
+            self.set_state(NOWHERE, NodeState::Down(error));
         }
     }
 
@@ -167,25 +167,25 @@ impl Nodes {
             self.all.len() - 1
         });
         let node = &mut self.all[place];
-        if let State::Retired = node.state {
+        if let NodeState::Retired = node.state {
             let keeper =
                 connection::keep(place, address, Arc::clone(&self.settings), self.inbox.clone());
             node.keeper = Some(tokio::spawn(keeper).abort_handle());
-            node.state = State::Opening { since: Instant::now() };
+            node.state = NodeState::Opening { since: Instant::now() };
         }
         place
     }
 
-    pub(super) fn set_state(&mut self, node: usize, state: State) {
+    pub(super) fn set_state(&mut self, node: usize, state: NodeState) {
         let Node { address, state: old, epoch, .. } = &mut self.all[node];
         match (&*old, &state) {
-            (State::Down(known), State::Down(error)) if known == error => {}
-            (_, State::Down(error)) if self.log.has_room() => {
+            (NodeState::Down(known), NodeState::Down(error)) if known == error => {}
+            (_, NodeState::Down(error)) if self.log.has_room() => {
                 let outage = self.settings.outage;
                 let error = error.clone();
                 log::emit(move || tracing::error!(target: "tower_quota", ?outage, "{error}"));
             }
-            (State::Down(_), State::Up(_)) if self.log.has_room() => {
+            (NodeState::Down(_), NodeState::Up(_)) if self.log.has_room() => {
                 let address = address.clone();
                 log::emit(
                     move || tracing::info!(target: "tower_quota", "Redis at {address} is back"),
@@ -193,7 +193,7 @@ impl Nodes {
             }
             _ => {}
         }
-        if let State::Up(connection) = &state
+        if let NodeState::Up(connection) = &state
             && let Some(policy) = &connection.eviction_policy
             && self.log.has_room()
         {
@@ -206,7 +206,7 @@ impl Nodes {
                 )
             });
         }
-        self.health.errors.increment(u64::from(matches!(state, State::Down(_))));
+        self.health.errors.increment(u64::from(matches!(state, NodeState::Down(_))));
         (*old, *epoch) = (state, *epoch + 1);
         self.has_trouble.store(self.first_error().is_some(), Relaxed);
         self.report_health(Instant::now());
@@ -214,7 +214,7 @@ impl Nodes {
 
     pub(super) fn report_health(&mut self, now: Instant) {
         let is_down = |node: &&Node| {
-            matches!(node.state, State::Down(_))
+            matches!(node.state, NodeState::Down(_))
                 || node.refused_write_at.is_some_and(|at| now < at + REFUSAL_MEMORY)
         };
         self.health.set_down(self.all.iter().filter(is_down).count() as u32);
@@ -223,21 +223,22 @@ impl Nodes {
     /// Whether no server is worth waiting for.
     pub(super) fn are_all_down(&self, now: Instant) -> bool {
         self.all.iter().all(|node| match node.state {
-            State::Opening { since } => now >= since + self.settings.deadline,
-            State::Up(_) => false,
-            State::Down(_) | State::Retired => true,
+            NodeState::Opening { since } => now >= since + self.settings.deadline,
+            NodeState::Up(_) => false,
+            NodeState::Down(_) | NodeState::Retired => true,
         })
     }
 
     /// `None` until the first attempt to connect to each server is over.
     pub(super) fn readiness(&self) -> Option<Result<(), StoreError>> {
-        let is_opening = self.all.iter().any(|node| matches!(node.state, State::Opening { .. }));
+        let is_opening =
+            self.all.iter().any(|node| matches!(node.state, NodeState::Opening { .. }));
         (!is_opening).then(|| self.first_error().cloned().map_or(Ok(()), Err))
     }
 
     fn first_error(&self) -> Option<&StoreError> {
         self.all.iter().find_map(|node| match &node.state {
-            State::Down(error) => Some(error),
+            NodeState::Down(error) => Some(error),
             _ => None,
         })
     }
@@ -247,7 +248,7 @@ impl Node {
     fn new(address: ConnectionAddr) -> Self {
         Self {
             address,
-            state: State::Retired,
+            state: NodeState::Retired,
             epoch: 0,
             batches: 0,
             lacks_script: false,
@@ -263,6 +264,6 @@ impl Node {
     }
 }
 
-fn slot(key: Key) -> u16 {
+fn slot(key: RemoteKey) -> u16 {
     with_tag(key, |tag| crc16::State::<crc16::XMODEM>::calculate(tag.as_bytes())) % SLOTS
 }

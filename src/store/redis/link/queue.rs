@@ -12,7 +12,7 @@ use crate::{
     error::StoreError,
     store::{
         redis::codec::{self, Call, Garbled, JOURNAL_LIFE, Mode, Reply, ops},
-        remote::{Action, Context, IfLost, Key, Op, RemoteLayer},
+        remote::{Action, Context, IfLost, Op, RemoteKey, RemoteLayer},
     },
     util::time::{Micros, Now, Tick},
 };
@@ -22,11 +22,11 @@ const MAX_COMMANDS: usize = 128;
 
 pub(super) struct Queue {
     layer: Arc<RemoteLayer>,
-    pub(super) key: Key,
+    pub(super) key: RemoteKey,
     /// The name that Redis knows the key by.
     pub(super) name: String,
     pub(super) leases: Leases,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<QueuedOp>,
     /// How many of the entries have a deadline. In an outage there can be a great many that have none.
     awaited: usize,
     /// How many of the entries are in a call, or were in one whose fate is not known.
@@ -43,7 +43,7 @@ pub(super) struct Queue {
     pub(super) redirects: u8,
 }
 
-struct Entry {
+struct QueuedOp {
     command: Box<Op>,
     /// `None` once nobody waits.
     deadline: Option<Instant>,
@@ -52,7 +52,7 @@ struct Entry {
 }
 
 impl Queue {
-    pub(super) fn new(layer: Arc<RemoteLayer>, key: Key, prefix: &str) -> Self {
+    pub(super) fn new(layer: Arc<RemoteLayer>, key: RemoteKey, prefix: &str) -> Self {
         Self {
             name: codec::name_of(prefix, &layer.name, key),
             layer,
@@ -90,14 +90,14 @@ impl Queue {
 
     pub(super) fn push_awaited(&mut self, mut command: Box<Op>, deadline: Instant) {
         if !self.absorbs(&mut command, Some(deadline)) {
-            self.entries.push_back(Entry { command, deadline: Some(deadline), debt: None });
+            self.entries.push_back(QueuedOp { command, deadline: Some(deadline), debt: None });
             self.awaited += 1;
         }
     }
 
     /// Returns false if there is no `room` for `command`, and it cannot join the one before.
     pub(super) fn push_owed(&mut self, mut command: Box<Op>, room: Option<Arc<()>>) -> bool {
-        let entry = |debt, command| Entry { command, deadline: None, debt: Some(debt) };
+        let entry = |debt, command| QueuedOp { command, deadline: None, debt: Some(debt) };
         self.absorbs(&mut command, None)
             || room.map(|debt| self.entries.push_back(entry(debt, command))).is_some()
     }
@@ -199,7 +199,7 @@ impl Queue {
         self.is_in_flight = false;
         self.leases.on_reply(false);
         if !self.is_unconfirmed {
-            self.forget_sent(Entry::is_wanted);
+            self.forget_sent(QueuedOp::is_wanted);
         }
     }
 
@@ -253,14 +253,14 @@ impl Queue {
     }
 
     /// Makes the entries that were sent unsent, and drops those not to `keep`, which nobody awaits.
-    fn forget_sent(&mut self, keep: impl Fn(&Entry) -> bool) {
+    fn forget_sent(&mut self, keep: impl Fn(&QueuedOp) -> bool) {
         let kept: Vec<_> = self.entries.drain(..self.sent).filter(keep).collect();
         kept.into_iter().rev().for_each(|entry| self.entries.push_front(entry));
         self.sent = 0;
     }
 }
 
-impl Entry {
+impl QueuedOp {
     fn is_wanted(&self) -> bool {
         self.deadline.is_some() || self.debt.is_some()
     }

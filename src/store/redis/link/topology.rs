@@ -18,7 +18,7 @@ use super::{
     CONNECT_TIMEOUT, Inbox, Message,
     connection::{unavailable, within},
 };
-use crate::store::redis::{Settings, servers::Arrangement};
+use crate::store::redis::{RedisSettings, servers::Arrangement};
 
 pub(super) const SLOTS: u16 = 16_384;
 
@@ -31,7 +31,11 @@ const CLUSTER_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) type Layout = Vec<(RangeInclusive<u16>, ConnectionAddr)>;
 
 /// Reports the layout whenever it changes. `has_trouble` says that a server in it is down.
-pub(super) async fn follow(settings: Arc<Settings>, inbox: Inbox, has_trouble: Arc<AtomicBool>) {
+pub(super) async fn follow(
+    settings: Arc<RedisSettings>,
+    inbox: Inbox,
+    has_trouble: Arc<AtomicBool>,
+) {
     let servers = &settings.servers;
     let (mut sources, interval): (Vec<_>, _) = match &servers.arrangement {
         Arrangement::Single => {
@@ -77,7 +81,7 @@ pub(super) async fn follow(settings: Arc<Settings>, inbox: Inbox, has_trouble: A
 }
 
 async fn ask(
-    settings: &Settings,
+    settings: &RedisSettings,
     source: &ConnectionInfo,
     connection: &mut Option<MultiplexedConnection>,
 ) -> RedisResult<Layout> {
