@@ -47,8 +47,8 @@ struct Row {
     keys: usize,
     in_flight: usize,
     is_cluster: bool,
-    /// Whether the callers are values in one key's scope.
-    is_scoped: bool,
+    /// The Layer's key, and its scope.
+    key: (Key, Key),
 }
 
 /// Sends the request of the caller with this key, and checks that it is admitted.
@@ -57,6 +57,7 @@ type Contender = Rc<dyn Fn(&HeaderValue) -> LocalBoxFuture<'static, ()>>;
 #[tokio::main(flavor = "local")]
 async fn main() {
     let bucket = || TokenBucket::new(1_000, HOUR).burst(PLENTY).into();
+    let caller = || Key::header("x-api-key");
     let each_user = || TokenBucket::new(1_000, HOUR).burst(PLENTY).each("user");
     let window = || SlidingWindow::new(PLENTY, HOUR).into();
     let three = || vec![window(), bucket(), FixedWindow::new(PLENTY, HOUR).into()];
@@ -66,7 +67,7 @@ async fn main() {
         keys: 10_000,
         in_flight: 256,
         is_cluster: false,
-        is_scoped: false,
+        key: (caller(), Key::global()),
     };
     let rows = [
         row("Window, bucket and fixed window", three()),
@@ -75,8 +76,12 @@ async fn main() {
         Row { keys: 1_000_000, ..row("Bucket, 1,000,000 keys", vec![bucket()]) },
         Row {
             keys: 1_000_000,
-            is_scoped: true,
-            ..row("Bucket, 1,000,000 scope values of one key", vec![each_user().into()])
+            ..row("Bucket, 1,000,000 keys with one scope value each", vec![each_user().into()])
+        },
+        Row {
+            keys: 1_000_000,
+            key: (Key::global(), caller()),
+            ..row("Bucket, one key with 1,000,000 scope values", vec![each_user().into()])
         },
         row("Window", vec![window()]),
         row("Monthly cap", vec![UsageCap::monthly(PLENTY).into()]),
@@ -129,10 +134,9 @@ async fn ours(row: &Row, server: &Server) -> Contender {
     };
     // So that nothing can be admitted but by Redis.
     let store = store.on_outage(Outage::RefuseAll).deadline(Duration::from_secs(10));
-    let caller = Key::header("x-api-key");
-    let key = if row.is_scoped { Key::global() } else { caller.clone() };
+    let (key, scope) = row.key.clone();
     let builder = RateLimitLayer::builder(key).name("api").store(store);
-    let builder = if row.is_scoped { builder.scope("user", caller) } else { builder };
+    let builder = if row.name.contains("scope") { builder.scope("user", scope) } else { builder };
     let layer =
         row.limits.iter().cloned().fold(builder, |it, limit| it.limit(limit)).build().unwrap();
     layer.limiter().store().ready().await.unwrap();

@@ -13,8 +13,8 @@ const HOUR: Duration = Duration::from_secs(3_600);
 struct Scene {
     limiter: Limiter,
     clock: ManualClock,
-    /// Whether each number is a value in one key's scope, and not a key.
-    is_scoped: bool,
+    /// Checks the caller with this number.
+    check: fn(&Limiter, u64) -> bool,
     /// In nanoseconds.
     times: Vec<u32>,
 }
@@ -23,7 +23,8 @@ impl Scene {
     fn new(limit: impl Into<Limit>, store: MemoryStore) -> Self {
         let clock = ManualClock::new();
         let limiter = Limiter::builder().limit(limit).clock(&clock).store(store).build().unwrap();
-        Self { limiter, clock, is_scoped: false, times: Vec::new() }
+        let check = |limiter: &Limiter, key| limiter.check(key).now_or_never().unwrap().is_ok();
+        Self { limiter, clock, check, times: Vec::new() }
     }
 
     /// Returns how many were admitted.
@@ -31,12 +32,7 @@ impl Scene {
         let call = |&key: &u64| {
             self.clock.advance(pause);
             let start = Instant::now();
-            let permit = if self.is_scoped {
-                self.limiter.scope("user", key).check("org").now_or_never()
-            } else {
-                self.limiter.check(key).now_or_never()
-            };
-            let is_admitted = permit.unwrap().is_ok();
+            let is_admitted = (self.check)(&self.limiter, key);
             self.times.push(start.elapsed().as_nanos() as u32);
             is_admitted
         };
@@ -50,7 +46,9 @@ fn growing() -> Scene {
     scene
 }
 
-fn a_million(mut scene: Scene) -> Scene {
+fn a_million_in_a_scope(check: fn(&Limiter, u64) -> bool) -> Scene {
+    let limit = TokenBucket::new(10, HOUR).each("user");
+    let mut scene = Scene { check, ..Scene::new(limit, MemoryStore::new()) };
     for _ in 0..2 {
         assert_eq!(scene.call(0..1_000_000, Duration::ZERO), 1_000_000);
     }
@@ -58,12 +56,15 @@ fn a_million(mut scene: Scene) -> Scene {
 }
 
 fn many_keys() -> Scene {
-    a_million(Scene::new(TokenBucket::new(10, HOUR), MemoryStore::new()))
+    a_million_in_a_scope(|limiter, key| {
+        limiter.scope("user", 1_u64).check(key).now_or_never().unwrap().is_ok()
+    })
 }
 
 fn many_scope_values() -> Scene {
-    let scene = Scene::new(TokenBucket::new(10, HOUR).each("user"), MemoryStore::new());
-    a_million(Scene { is_scoped: true, ..scene })
+    a_million_in_a_scope(|limiter, user| {
+        limiter.scope("user", user).check(1_u64).now_or_never().unwrap().is_ok()
+    })
 }
 
 fn evicting() -> Scene {
@@ -87,8 +88,8 @@ fn expiring() -> Scene {
     scene
 }
 
-/// Ranking a key reads its log.
-fn evicting_logs() -> Scene {
+/// Making a window coarser reads its log.
+fn coarsening_logs() -> Scene {
     let mut scene = Scene::new(SlidingWindow::new(10, HOUR), MemoryStore::new());
     for start in (0..1_500_000).step_by(100_000) {
         for _ in 0..2 {
@@ -96,7 +97,7 @@ fn evicting_logs() -> Scene {
             scene.clock.advance(HOUR / 1_000);
         }
     }
-    assert!(scene.limiter.store().stats().evictions > 100_000);
+    assert!(scene.limiter.store().stats().bytes > 250 << 20);
     scene
 }
 
@@ -108,11 +109,11 @@ fn full_of_caps() -> Scene {
 
 fn main() {
     let scenes: [(_, fn() -> _); 7] = [
-        ("1,000,000 keys, twice each", many_keys),
-        ("1,000,000 scope values of one key, twice each", many_scope_values),
+        ("1,000,000 keys with one scope value each", many_keys),
+        ("One key with 1,000,000 scope values", many_scope_values),
         ("Growing to 1,900,000 keys", growing),
         ("3,000,000 new keys into room for 2,000,000", evicting),
-        ("1,500,000 windows with logs into 256 MiB", evicting_logs),
+        ("1,500,000 windows with logs into 256 MiB", coarsening_logs),
         ("1,900,000 windows expiring together", expiring),
         ("New keys into a store that is full of caps", full_of_caps),
     ];

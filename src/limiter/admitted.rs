@@ -9,14 +9,14 @@ use super::{
 use crate::{
     limit::Moment,
     reply::{Caller, Refusal, Report},
-    store::types::{Charge, Decision, Denied, Wait},
+    store::types::{Charge, Decision, Denied, Part, Wait},
     util::{digest::KeyDigest, registry::Ticket, time::Tick},
 };
 
 /// A charge that went through, in a form that can give it back.
 #[derive(Debug)]
 pub(crate) enum Admitted {
-    /// Nothing more will happen to the charge unless it is cancelled. This holds no `Arc`, since
+    /// Nothing more will happen to the charge unless it is cancelled. This does not hold its engine, since
     /// counting references would be a fifth of what a Layer adds to a request. To cancel it, the
     /// engine is found again by its ticket, and the set by its id.
     Final {
@@ -24,6 +24,7 @@ pub(crate) enum Admitted {
         set: u64,
         key: KeyDigest,
         cost: u64,
+        parts: Option<Arc<[Part]>>,
         stamp: Tick,
     },
     Open(OpenLedger),
@@ -46,7 +47,7 @@ impl Engine {
         self.store.charge(&set.rules, charge, wants_usage || set.has_shadows, decision)
     }
 
-    /// `id` is the set's [`final_id`](RuleSet::final_id).
+    /// `id` is that of the set.
     #[inline]
     pub(crate) fn admit_finally(
         &self,
@@ -59,7 +60,14 @@ impl Engine {
             rule.decisions.admitted.increment(1);
         }
         let (key, cost, stamp) = (charge.key, charge.cost, decision.stamp.tick);
-        Admitted::Final { engine: self.ticket, set: id, key, cost, stamp }
+        Admitted::Final {
+            engine: self.ticket,
+            set: id,
+            key,
+            cost,
+            parts: charge.parts.clone(),
+            stamp,
+        }
     }
 
     #[inline(never)]
@@ -114,10 +122,10 @@ impl Admitted {
     pub(crate) fn into_ledger(self) -> Option<OpenLedger> {
         match self {
             Self::Open(ledger) => Some(ledger),
-            Self::Final { engine, set, key, cost, stamp } => {
+            Self::Final { engine, set, key, cost, parts, stamp } => {
                 let engine = ENGINES.get(engine)?;
                 let set = Arc::clone(engine.sets.read().get(&set)?);
-                let charge = Charge { key, cost, now: Moment::at(stamp), parts: None };
+                let charge = Charge { key, cost, now: Moment::at(stamp), parts };
                 Some(OpenLedger::new(
                     &engine,
                     &set,

@@ -287,7 +287,7 @@ fn permit(
     decision: &Decision,
     caller: impl Fn() -> Caller,
 ) -> Result<Permit, Refusal> {
-    match (decision.denied, set.final_id(charge)) {
+    match (decision.denied, set.id) {
         (Some(_), _) => Err(engine.refuse(set, charge, decision.clone(), caller())),
         (None, Some(id)) => Ok(Permit(engine.admit_finally(set, id, charge, decision))),
         (None, None) => {

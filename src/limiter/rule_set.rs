@@ -6,12 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{
-    error::BuildError,
-    key::Certainty,
-    limit::Class,
-    store::types::{Charge, Rule},
-};
+use crate::{error::BuildError, key::Certainty, limit::Class, store::types::Rule};
 
 /// The rules of one plan and route, which are charged together.
 #[derive(Clone, Debug, Default)]
@@ -20,7 +15,7 @@ pub(crate) struct RuleSet {
     /// It is `None` for the default plan.
     pub(super) plan: Option<Arc<str>>,
     /// Names the set in this policy and later ones. A set has none if its requests need a ledger.
-    pub(super) id: Option<u64>,
+    pub(crate) id: Option<u64>,
     pub(super) has_shadows: bool,
     /// The units that a request's meter knows by name, if its requests have a meter.
     pub(crate) meter_units: Option<Arc<[Arc<str>]>>,
@@ -90,12 +85,6 @@ impl RuleSet {
     pub(crate) fn refunded_on_404(&self) -> Self {
         let refunded = |rule: &Rule| Rule { refund_on: rule.refund_on.with([404]), ..rule.clone() };
         Self { rules: self.rules.iter().map(refunded).collect(), id: None, ..self.clone() }
-    }
-
-    /// Returns the set's id, if an admission of `charge` needs no ledger.
-    #[inline]
-    pub(crate) fn final_id(&self, charge: &Charge) -> Option<u64> {
-        self.id.filter(|_| charge.parts.is_none())
     }
 
     /// Whether any of the limits can refuse.

@@ -123,7 +123,7 @@ impl RateLimit {
             extensions.insert(allowance);
         }
         let keeps_charge = options.keeps_charge;
-        if let Some(id) = set.final_id(charge).filter(|_| !engine.responder.needs_report()) {
+        if let Some(id) = set.id.filter(|_| !engine.responder.needs_report()) {
             let trio = engine.responder.headers.trio_on_admission(&set.rules, decision);
             let admitted = engine.admit_finally(set, id, charge, decision);
             return Step::Forward(Some(Charged { admitted, trio, keeps_charge }));
