@@ -284,7 +284,7 @@ fn plain_layer_handle_meter_and_shadow_lockout_are_counted_too() {
 #[test]
 fn keys_and_evictions_follow_the_stores_and_a_flood_adds_no_series() {
     alone(|metrics| {
-        let limiter = Limiter::builder().limit(SlidingWindow::new(1, HOUR));
+        let limiter = Limiter::builder().limit(SlidingWindow::new(10_000, HOUR));
         let limiter = limiter.store(MemoryStore::new().max_keys(100)).build().unwrap();
         let series = metrics.render().lines().count();
         (0..1_000).for_each(|key| _ = passes(&limiter, &key.to_string(), 2));

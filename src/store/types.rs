@@ -113,7 +113,6 @@ pub(crate) enum Lookup {
 /// Memory answers at once. Only a store that has to be waited for pays for a boxed future.
 pub(crate) enum Answer<T> {
     Now(T),
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     Later(Wait<T>),
 }
 
