@@ -9,6 +9,14 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
+use crate::{
+    key::RequestHead,
+    reply::ResponseBody,
+    reply::{Guard, Refusal, Rejection},
+    store::types::Wait,
+    util::readiness,
+};
+
 /// What a Layer has decided to do with a request.
 pub(crate) enum Step<T: OnResponse> {
     /// It goes in. An exempt request has nothing to be done with its response.
@@ -240,11 +248,3 @@ macro_rules! service_and_future {
     };
 }
 pub(super) use service_and_future;
-
-use crate::{
-    key::RequestHead,
-    reply::ResponseBody,
-    reply::{Guard, Refusal, Rejection},
-    store::types::Wait,
-    util::readiness,
-};

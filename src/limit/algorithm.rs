@@ -1,6 +1,10 @@
 //! What every kind of limit works out, and one type that stands for any of them.
 
 use super::{Bucket, Cap, Fixed, Moment, Prepaid, Slots, Window};
+use crate::{
+    limit::MAX_COUNT,
+    util::time::{Micros, Tick},
+};
 
 /// The arithmetic of one kind of limit.
 pub(crate) trait Arithmetic {
@@ -90,11 +94,6 @@ macro_rules! each_kind {
     };
 }
 pub(crate) use each_kind;
-
-use crate::{
-    limit::MAX_COUNT,
-    util::time::{Micros, Tick},
-};
 
 /// The ways in which kinds of limit differ, outside their arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,15 @@
 use std::sync::Arc;
 
 use super::{Engine, KeyOptions, Limiter, Plan, Policy};
+use crate::{
+    error::BuildError,
+    key::DEFAULT_IPV6_PREFIX,
+    limit::Limit,
+    limiter::Allowance,
+    reply::{CustomHeaders, Headers, Replies, Responder},
+    store::{Store, StoreConfig},
+    util::clock::ManualClock,
+};
 
 /// Builds a [`Limiter`] that belongs to no Layer.
 #[derive(Debug, Default)]
@@ -82,16 +91,6 @@ macro_rules! shared_settings {
     };
 }
 pub(crate) use shared_settings;
-
-use crate::{
-    error::BuildError,
-    key::DEFAULT_IPV6_PREFIX,
-    limit::Limit,
-    limiter::Allowance,
-    reply::{CustomHeaders, Headers, Replies, Responder},
-    store::{Store, StoreConfig},
-    util::clock::ManualClock,
-};
 
 impl LimiterBuilder {
     shared_settings!();
