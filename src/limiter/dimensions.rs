@@ -84,6 +84,12 @@ impl Dimensions {
         position("unit", name, &self.units)
     }
 
+    /// Returns the position and name of each scope that `rule` counts apart for.
+    pub(super) fn scopes_of(&self, rule: &Rule) -> impl Iterator<Item = (usize, &str)> {
+        let scopes = self.scopes.iter().map(|name| &**name).enumerate();
+        scopes.filter(|(position, _)| rule.scopes >> position & 1 == 1)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.scopes.is_empty() && self.units.is_empty()
     }
@@ -141,9 +147,7 @@ impl Engine {
         let (mut parts, mut is_usual) = (SmallVec::<[_; 8]>::new(), true);
         for rule in rules {
             let mut scoped = key;
-            for (position, name) in
-                scopes.iter().enumerate().filter(|(it, _)| rule.scopes >> it & 1 == 1)
-            {
+            for (position, name) in policy.dimensions.scopes_of(rule) {
                 scoped = scoped.with(
                     match values[position].map_or_else(|| inputs.scope(position, name), Ok) {
                         Ok(value) => *values[position].insert(value),

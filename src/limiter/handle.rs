@@ -73,8 +73,7 @@ impl Limiter {
     #[must_use]
     pub fn scope<'a>(&self, scope: &str, value: impl Into<KeyValue<'a>>) -> Self {
         let KeyOptions { dimensions, scope_prefixes, .. } = &self.engine.key_options;
-        let declared =
-            dimensions.as_ref().and_then(|it| it.scopes.iter().position(|name| **name == *scope));
+        let declared = dimensions.as_ref().and_then(|it| it.scope(scope).ok());
         let prefix = declared.map_or(DEFAULT_IPV6_PREFIX, |position| scope_prefixes[position]);
         let digest = self.engine.scope_digest(scope, &value.into(), prefix);
         self.with(|choices| choices.scopes.set(scope, digest))
@@ -169,18 +168,14 @@ impl Limiter {
             }?;
             let charge =
                 self.charge_for(policy, &rules, &key, amount).map_err(StoreError::invalid_input)?;
-            let mut scopes = policy
-                .dimensions
-                .scopes
-                .iter()
-                .zip(0..)
-                .filter(|(_, bit)| rules[0].scopes >> bit & 1 == 1);
             let lacks_value = |scope: &str| {
                 let empty = [KeyValue::shared(), "".into()]
                     .map(|it| self.engine.scope_digest(scope, &it, 128));
                 self.choices.scopes.get(scope).is_none_or(|value| empty.contains(&value))
             };
-            if let Some((scope, _)) = scopes.find(|(scope, _)| lacks_value(scope)) {
+            if let Some((_, scope)) =
+                policy.dimensions.scopes_of(&rules[0]).find(|(_, scope)| lacks_value(scope))
+            {
                 let problem =
                     format!("there is a balance for each {scope:?}; choose one with `.scope(..)`");
                 return Err(StoreError::invalid_input(problem).into());

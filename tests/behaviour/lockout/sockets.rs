@@ -76,7 +76,9 @@ async fn guesser_who_holds_bodies_back_gets_ten_verdicts_and_is_not_logged_in() 
             statuses.push(str::from_utf8(&line[9..]).unwrap().parse::<u16>().unwrap());
         }
         // With Redis, two heads can change places on their way to the gate.
-        statuses.sort_unstable();
+        if std::env::var_os(REDIS_URL_VARIABLE).is_some() {
+            statuses.sort_unstable();
+        }
         let rest = if is_login { 429 } else { 503 };
         assert_eq!(statuses, [vec![401; 10], vec![rest; 140]].concat());
     }
