@@ -85,7 +85,7 @@ impl OpenLedger {
         let line = |(limit, part): (usize, LimitPart<'_>)| {
             let (cost, is_spared) =
                 (part.cost.unwrap_or(0), part.cost.is_none() || !admission.has_charged(limit));
-            let held = if is_spared { 0 } else { cost };
+            let held = if is_spared || admission.is_on_trust { 0 } else { cost };
             Line {
                 cost,
                 reserved: None,
@@ -181,6 +181,7 @@ impl Ledger {
         let rules = &self.set.rules;
         let is_metered = |rule: &Rule| rule.is_metered && rule.unit_name() == unit;
         let mut made = Reservation(rules.iter().map(|_| (0, 0)).collect());
+        let mut is_on_trust = false;
         loop {
             let charge = {
                 let lines = &mut self.state.lock().lines;
@@ -198,7 +199,7 @@ impl Ledger {
                     .zip(&*lines)
                     .map(|(part, line)| missing(part, line))
                     .collect();
-                if parts.iter().all(|part| part.cost.is_none()) {
+                if is_on_trust || parts.iter().all(|part| part.cost.is_none()) {
                     for ((_, line), (reserved, _)) in
                         rules.iter().zip(lines).zip(&mut made.0).filter(|it| is_metered(it.0.0))
                     {
@@ -217,10 +218,11 @@ impl Ledger {
                 return Err(self.refuse(&charge, decision, unit, units));
             }
             self.engine.note_shadow_hits(&self.set, &decision, charge.now.tick, &|| self.caller());
+            is_on_trust = decision.is_on_trust;
             let lines = &mut self.state.lock().lines;
             for (limit, (part, line)) in charge.parts(rules).zip(lines).enumerate() {
                 line.is_spared |= !decision.has_charged(limit);
-                if let Some(cost) = part.cost.filter(|_| !line.is_spared) {
+                if let Some(cost) = part.cost.filter(|_| !line.is_spared && !is_on_trust) {
                     line.hold(decision.stamp, cost);
                     made.0[limit].1 += cost;
                 }

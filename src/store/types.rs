@@ -76,6 +76,8 @@ pub(crate) struct Decision {
     pub(crate) shadow_hits: Vec<Denied>,
     /// One for each rule. An admission has none if it was not asked for, or is not known.
     pub(crate) usage: SmallVec<[Usage; 2]>,
+    /// The store is out of reach and has taken nothing, so there is nothing for it to give back.
+    pub(crate) is_on_trust: bool,
 }
 
 /// A limit that refuses a charge.
@@ -205,7 +207,13 @@ impl Decision {
     /// Starts as an admission.
     #[inline]
     pub(crate) fn new(stamp: Moment) -> Self {
-        Self { stamp, denied: None, shadow_hits: Vec::new(), usage: SmallVec::new() }
+        Self {
+            stamp,
+            denied: None,
+            shadow_hits: Vec::new(),
+            usage: SmallVec::new(),
+            is_on_trust: false,
+        }
     }
 
     /// Takes in one rule's answer, and keeps the worst.

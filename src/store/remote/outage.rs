@@ -30,15 +30,7 @@ impl RemoteLayer {
         self.fallbacks.increment(1);
         let mut decision = Decision::new(charge.now);
         if self.remote.outage == Outage::AllowAll {
-            let debt = |(limit, part): (usize, LimitPart<'_>)| {
-                let units = part.cost.filter(|_| part.rule.class.is_durable())?;
-                Some(Adjustment::Charge { limit, units, stamp: charge.now })
-            };
-            self.adjust(
-                rules,
-                charge,
-                &charge.parts(rules).enumerate().filter_map(debt).collect::<Vec<_>>(),
-            );
+            decision.is_on_trust = true;
             return decision;
         }
 

@@ -370,6 +370,39 @@ fn slots_held_through_a_restart_that_lost_them_are_counted_again() {
 
 #[test]
 #[ignore = "needs redis-server"]
+fn allow_all_mints_nothing_however_much_is_reserved() {
+    let _turn = turn();
+    let mut server = Server::with(DURABLE);
+    let store = connected(patient(&server).on_outage(Outage::AllowAll));
+    let limiter = limiter(store.clone(), None, Credits::new().metered());
+    let cases = [(1 << 60, 1), (4_000_000_000_000_000, 1), (1 << 60, 3), (u64::MAX, 5)];
+    for is_back_first in [false, true] {
+        let key = |case| format!("{case:?} {is_back_first}");
+        for case in cases {
+            block_on(limiter.top_up(key(case), "first", 100)).unwrap();
+        }
+        server.kill();
+        await_outage(&store);
+        let mut permits = Vec::new();
+        for case @ (units, at_once) in cases {
+            for _ in 0..at_once {
+                let permit = block_on(limiter.check(key(case))).unwrap();
+                block_on(permit.meter().reserve(units)).unwrap();
+                permit.meter().add(10);
+                permits.push(permit);
+            }
+        }
+        permits.retain(|_| is_back_first);
+        server.run();
+        await_recovery(&store);
+        block_on(store.flush()).unwrap();
+        drop(permits);
+        assert_eq!(cases.map(|case| remaining(&limiter, &key(case))), [90, 90, 70, 50]);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn allow_all_charges_only_what_was_used_though_the_month_ends_meanwhile() {
     let _turn = turn();
     let (mut server, clock) = (Server::stopped(""), ManualClock::new());
