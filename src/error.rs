@@ -102,7 +102,7 @@ impl fmt::Display for StoreError {
 
 impl Error for StoreError {}
 
-/// Why [`Limiter::top_up`](crate::Limiter::top_up) failed.
+/// Why [`Limiter::top_up`](crate::Limiter::top_up) or [`debit`](crate::Limiter::debit) failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TopUpError {
@@ -115,8 +115,10 @@ pub enum TopUpError {
     EmptyId,
     /// The key is empty, so no caller could spend the credits.
     EmptyKey,
-    /// The balance would be more than 999,999,999,999,999.
+    /// The amount or the balance would be more than 999,999,999,999,999, or a debt more than twice that.
     TooLarge,
+    /// The handle's plan, route or scope is unknown, or the key is not one of its Layer's. The text says which.
+    InvalidInput(String),
     /// The store failed, and the top-up may or may not be kept. Repeat it with the same id.
     Store(StoreError),
 }
@@ -124,13 +126,16 @@ pub enum TopUpError {
 impl fmt::Display for TopUpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::NoCredits => "there is no Credits limit to top up",
+            Self::NoCredits => "there is no Credits limit, and so no balance",
             Self::SeveralCredits => {
                 "there are several Credits limits; choose a plan or route that has one"
             }
-            Self::EmptyId => "a top-up needs an id",
-            Self::EmptyKey => "a top-up needs a key",
-            Self::TooLarge => "the balance would be more than 999,999,999,999,999",
+            Self::EmptyId => "a top-up or debit needs an id",
+            Self::EmptyKey => "a top-up or debit needs a key",
+            Self::TooLarge => {
+                "the amount does not fit: an amount or a balance can be at most 999,999,999,999,999"
+            }
+            Self::InvalidInput(problem) => problem,
             Self::Store(error) => &error.message,
         })
     }

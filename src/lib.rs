@@ -72,7 +72,7 @@ pub use crate::{
         request_id::{RequestId, RequestIdLayer},
     },
     limit::{Concurrency, Credits, FixedWindow, Limit, SlidingWindow, TokenBucket, UsageCap},
-    limiter::{Allowance, Limiter, LimiterBuilder, Meter, Permit, Plan, Policy},
+    limiter::{Allowance, Limiter, LimiterBuilder, Meter, Permit, Plan, Policy, UsageEvent},
     reply::{Cause, Headers, Refusal, Replies, ResponseBody},
     store::{MemoryStore, Store, StoreStats, types::TopUp},
     util::{clock::ManualClock, digest::KeyDigest},
@@ -100,6 +100,7 @@ pub mod service {
     feature = "metrics"
 ))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/billing.md")]
 #[doc = include_str!("../docs/client.md")]
 #[doc = include_str!("../docs/from-tower-governor.md")]
 #[doc = include_str!("../docs/grpc.md")]

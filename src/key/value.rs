@@ -158,13 +158,29 @@ impl<'a> KeyValue<'a> {
     /// For the log, and only of a key that the user has marked as loggable.
     pub(crate) fn reveal(&self) -> String {
         const MAX_LEN: usize = 128;
+        self.spell(&|text| text[..text.len().min(MAX_LEN)].escape_ascii().to_string())
+    }
+
+    /// For the user's own code, which is given the whole of it.
+    pub(crate) fn to_text(&self) -> String {
+        self.spell(&|text| String::from_utf8_lossy(text).into())
+    }
+
+    /// Returns the address that this text spells, if it spells one.
+    pub(crate) fn as_address(&self) -> Option<KeyValue<'static>> {
+        let address: ClientAddr =
+            self.with_text(|text| str::from_utf8(text).ok()?.parse().ok())??;
+        Some(address.into())
+    }
+
+    fn spell(&self, write: &dyn Fn(&[u8]) -> String) -> String {
         match &self.0 {
             Value::Address(address) => address.to_string(),
-            Value::Parts(parts) => parts.iter().map(Self::reveal).collect::<Vec<_>>().join(", "),
-            Value::Fallback(value) => value.reveal(),
-            _ => self
-                .with_text(|text| text[..text.len().min(MAX_LEN)].escape_ascii().to_string())
-                .unwrap_or_default(),
+            Value::Parts(parts) => {
+                parts.iter().map(|part| part.spell(write)).collect::<Vec<_>>().join(", ")
+            }
+            Value::Fallback(value) => value.spell(write),
+            _ => self.with_text(write).unwrap_or_default(),
         }
     }
 }

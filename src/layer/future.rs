@@ -14,7 +14,7 @@ use crate::{
     reply::ResponseBody,
     reply::{Guard, Refusal, Rejection},
     store::types::Wait,
-    util::readiness,
+    util::{readiness, unwind::DropOnPanic},
 };
 
 /// What a Layer has decided to do with a request.
@@ -118,7 +118,7 @@ where
         let Stage::Forwarded { future, on_response } = self.as_mut().project() else {
             return self.poll_held(cx, has_ended);
         };
-        let mut result = ready!(future.poll(cx));
+        let mut result = ready!(DropOnPanic::during(on_response, || future.poll(cx)));
         let guard = match &mut result {
             Ok(response) => match on_response.take_if(|it| !it.is_routine(response)) {
                 Some(it) => {

@@ -21,10 +21,10 @@ pub(crate) trait Arithmetic {
     /// Is asked only of a cost that is within the capacity.
     fn check(&self, state: &Self::State, now: Moment, cost: u64) -> Fit;
 
-    /// Charges `cost`, whether or not it fits.
+    /// Takes `cost`, whether or not it fits. Caps and credits only hold it, until it is spent.
     fn commit(&self, state: &mut Self::State, now: Moment, cost: u64);
 
-    /// Gives back `units` of the charge made at `stamp`.
+    /// Gives back `units` of what was taken at `stamp`.
     fn refund(&self, state: &mut Self::State, now: Moment, stamp: Moment, units: u64);
 
     /// Returns the time from which `state` can be forgotten without changing any answer.
@@ -42,6 +42,12 @@ pub(crate) trait Arithmetic {
     /// Forgives what has been used.
     fn reset(&self, state: &mut Self::State, _now: Moment) {
         *state = Self::UNUSED;
+    }
+
+    /// Moves the end of the key's period to its billing day, and says whether that changed anything.
+    #[inline]
+    fn move_period(&self, _state: &mut Self::State, _now: Moment) -> bool {
+        false
     }
 
     /// Returns the last moment that `state` has seen. Time never runs back past it.
@@ -124,6 +130,16 @@ pub(crate) struct Usage {
     pub(crate) used: u64,
     /// The time until one more unit is free: zero if all are, and the maximum if time frees none.
     pub(crate) rises_in: Micros,
+}
+
+/// A rise in what a key has finally spent of a cap or a balance. Holds are no part of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spending {
+    pub(crate) before: u64,
+    pub(crate) after: u64,
+    pub(crate) capacity: u64,
+    /// Whether it went to the period before the current one.
+    pub(crate) is_late: bool,
 }
 
 impl Algorithm {

@@ -1,6 +1,9 @@
 //! Prepaid credits.
 
-use super::{Algorithm, Arithmetic, Class, Fit, MAX_COUNT, Moment, Options, Shape, add_units};
+use super::{
+    Algorithm, Arithmetic, Class, Fit, MAX_COUNT, MAX_USED, Moment, Options, Shape, Spending,
+    add_units,
+};
 use crate::{error::BuildError, util::time::Tick};
 
 /// A prepaid balance, which starts at zero and which only
@@ -44,12 +47,21 @@ pub(crate) struct Prepaid;
 pub(crate) struct Balance {
     pub(crate) granted: u64,
     pub(crate) spent: u64,
+    /// What requests in progress have set aside. Only this is ever given back, so no refund can mint.
+    pub(crate) held: u64,
+}
+
+/// A change that the provider makes to a balance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transfer {
+    TopUp,
+    Debit,
 }
 
 impl Arithmetic for Prepaid {
     type State = Balance;
 
-    const UNUSED: Balance = Balance { granted: 0, spent: 0 };
+    const UNUSED: Balance = Balance { granted: 0, spent: 0, held: 0 };
     const CLASS: Class = Class::Credits;
 
     #[inline]
@@ -58,8 +70,8 @@ impl Arithmetic for Prepaid {
     }
 
     #[inline]
-    fn check(&self, balance: &Balance, _: Moment, cost: u64) -> Fit {
-        if balance.spent.saturating_add(cost) <= balance.granted { Fit::Now } else { Fit::Never }
+    fn check(&self, balance: &Balance, now: Moment, cost: u64) -> Fit {
+        if self.used(balance, now) + cost <= balance.granted { Fit::Now } else { Fit::Never }
     }
 
     /// Having no credits is not a limit of zero: what is free can still pass.
@@ -70,37 +82,51 @@ impl Arithmetic for Prepaid {
 
     #[inline]
     fn commit(&self, balance: &mut Balance, _: Moment, cost: u64) {
-        balance.spent = add_units(balance.spent, cost);
+        balance.held += cost;
     }
 
-    /// A charge from before the last top-up is no longer in `spent`, and is still owed back.
     fn refund(&self, balance: &mut Balance, _: Moment, _: Moment, units: u64) {
-        balance.granted = (balance.granted + units.saturating_sub(balance.spent)).min(MAX_COUNT);
-        balance.spent = balance.spent.saturating_sub(units);
+        balance.held = balance.held.saturating_sub(units);
     }
 
     /// This is not usage, and stays.
     fn reset(&self, _: &mut Balance, _: Moment) {}
 
-    fn expires_at(&self, balance: &Balance, _: Moment) -> Tick {
-        Tick(if balance.granted == 0 && balance.spent == 0 { 0 } else { u64::MAX })
+    fn expires_at(&self, balance: &Balance, now: Moment) -> Tick {
+        Tick(if balance.granted == 0 && self.used(balance, now) == 0 { 0 } else { u64::MAX })
     }
 
     #[inline]
     fn used(&self, balance: &Balance, _: Moment) -> u64 {
-        balance.spent
+        balance.spent + balance.held
     }
 }
 
 impl Balance {
-    /// Negative in an overdraft.
+    /// Returns what is free to spend, which is negative in an overdraft.
     pub(crate) fn net(&self) -> i64 {
-        self.granted as i64 - self.spent as i64
+        self.granted as i64 - (self.spent + self.held) as i64
     }
 
-    /// An overdraft is paid off first. `None` if the balance would be too large.
-    pub(crate) fn topped_up(&self, amount: u64) -> Option<Self> {
-        let net = self.net().checked_add_unsigned(amount).filter(|&net| net <= MAX_COUNT as i64)?;
-        Some(Self { granted: net.max(0) as u64, spent: net.min(0).unsigned_abs() })
+    pub(crate) fn spend(&mut self, units: u64) -> Spending {
+        let before = self.spent;
+        self.spent = add_units(before, units);
+        Spending { before, after: self.spent, capacity: self.granted, is_late: false }
+    }
+
+    /// Returns `None` if the amount, the balance or the debt would be too large.
+    pub(crate) fn after(&self, transfer: Transfer, amount: u64) -> Option<Self> {
+        let &Self { granted, spent, held } = self;
+        let (granted, spent) = match transfer {
+            _ if amount > MAX_COUNT => return None,
+            Transfer::TopUp => {
+                ((granted + amount).saturating_sub(spent), spent.saturating_sub(granted + amount))
+            }
+            // A debit is not usage, so it comes out of what was granted for as long as that lasts.
+            Transfer::Debit => {
+                (granted.saturating_sub(amount), spent + amount.saturating_sub(granted))
+            }
+        };
+        (granted <= MAX_COUNT && spent <= MAX_USED).then_some(Self { granted, spent, held })
     }
 }

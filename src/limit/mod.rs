@@ -9,6 +9,7 @@ mod credits;
 mod failures;
 mod fixed_window;
 mod options;
+mod period;
 mod sliding_window;
 mod token_bucket;
 mod usage_cap;
@@ -16,15 +17,15 @@ mod usage_cap;
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use self::{
-    algorithm::{Algorithm, Arithmetic, Class, Fit, Usage, each_kind, room},
+    algorithm::{Algorithm, Arithmetic, Class, Fit, Spending, Usage, each_kind, room},
     concurrency::Slots,
-    credits::{Balance, Prepaid},
+    credits::{Balance, Prepaid, Transfer},
     failures::{Access, Change, FailureRule, Failures, LockHistory},
     fixed_window::{Fixed, Opening},
     options::Options,
+    period::{Cap, PeriodUsage},
     sliding_window::{Hits, Window},
     token_bucket::{Bucket, Debt},
-    usage_cap::{Cap, PeriodUsage},
 };
 pub use self::{
     concurrency::Concurrency, credits::Credits, fixed_window::FixedWindow, options::Limit,
@@ -48,12 +49,14 @@ pub(crate) struct Moment {
     pub(crate) unix: Micros,
     /// The key's own billing day, if it has one.
     pub(crate) billing_day: Option<u8>,
+    /// Whether a charge moves the end of the current period to that day.
+    pub(crate) moves_period: bool,
 }
 
 impl Moment {
     #[inline]
     pub(crate) fn new(Now { tick, unix }: Now, billing_day: Option<u8>) -> Self {
-        Self { tick, unix, billing_day }
+        Self { tick, unix, billing_day, moves_period: billing_day.is_some() }
     }
 
     /// For limits that have no use for the date.
@@ -64,9 +67,14 @@ impl Moment {
 
     /// Returns another time for the same key.
     #[inline]
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
-    pub(crate) fn moved_to(self, now: Now) -> Self {
-        Self::new(now, self.billing_day)
+    pub(crate) fn moved_to(self, Now { tick, unix }: Now) -> Self {
+        Self { tick, unix, ..self }
+    }
+
+    /// Is for a reading, and for a request whose billing day may be out of date by now.
+    #[inline]
+    pub(crate) fn leaving_period(self) -> Self {
+        Self { moves_period: false, ..self }
     }
 
     #[inline]

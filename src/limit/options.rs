@@ -8,11 +8,14 @@ use crate::error::BuildError;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) name: Option<String>,
+    pub(crate) stored_as: Option<String>,
     pub(crate) scopes: Vec<String>,
     pub(crate) unit: Option<String>,
     pub(crate) is_shadow: bool,
     pub(crate) is_metered: bool,
     pub(crate) refund_on: Option<Vec<u16>>,
+    /// The balance that pays for what a cap has no room for.
+    pub(crate) overage: Option<Box<Credits>>,
 }
 
 /// Any kind of limit. Each of them converts into it.
@@ -56,6 +59,13 @@ macro_rules! kinds {
                     self
                 }
 
+                /// Keeps the limit's usage under `name`, and not under its own. To rename a limit
+                /// and keep its usage or balances, give the old name here.
+                pub fn stored_as(mut self, name: impl Into<String>) -> Self {
+                    self.options.stored_as = Some(name.into());
+                    self
+                }
+
                 /// Counts apart for each value of `scope` within the key, such as each model. Call it
                 /// again to count for each combination of several.
                 ///
@@ -83,6 +93,20 @@ kinds!(
     UsageCap "cap-month",
     Credits "credits"
 );
+
+impl Limit {
+    #[cfg(feature = "serde")]
+    pub(crate) fn into_credits(self) -> Option<Credits> {
+        if let Kind::Credits(credits) = self.0 { Some(credits) } else { None }
+    }
+
+    /// Returns the credits that this cap overflows into, with the settings that they take from it.
+    pub(crate) fn overage(&self) -> Option<Self> {
+        let Options { overage, unit, is_metered, refund_on, .. } = self.options().clone();
+        let options = Options { unit, is_metered, refund_on, ..overage?.options };
+        Some(Credits { options }.into())
+    }
+}
 
 macro_rules! costed_kinds {
     ($($kind:ident $default_refunds:literal),*) => {$(

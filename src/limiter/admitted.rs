@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use http::Extensions;
+
 use super::{
-    ENGINES, Engine, RuleSet,
+    ENGINES, Engine, Meter, RuleSet,
     ledger::{Ending, OpenLedger},
 };
 use crate::{
     limit::Moment,
     reply::{Caller, Refusal, Report},
-    store::types::{Charge, Decision, Denied, Part, Wait},
+    store::types::{Charge, Decision, Denied, Listener, Part, Wait},
     util::{digest::KeyDigest, registry::Ticket, time::Tick},
 };
 
@@ -74,15 +76,28 @@ impl Engine {
     pub(crate) fn open_ledger(
         self: &Arc<Self>,
         set: &Arc<RuleSet>,
-        charge: &Charge,
-        decision: &Decision,
+        (charge, decision): (&Charge, &Decision),
         caller: &dyn Fn() -> Caller,
+        listener: Option<Listener>,
     ) -> OpenLedger {
         for (_, rule) in set.rules.iter().enumerate().filter(|it| decision.has_charged(it.0)) {
             rule.decisions.admitted.increment(1);
         }
         self.note_shadow_hits(set, decision, charge.now.tick, caller);
-        OpenLedger::new(self, set, charge, decision, caller)
+        OpenLedger::new(self, set, (charge, decision), caller, listener)
+    }
+
+    /// Returns what is left of `set` if this Layer has been around the request once already, as it is
+    /// when it has been added to a route and to its router.
+    pub(crate) fn not_yet_charged(
+        &self,
+        set: &RuleSet,
+        key: KeyDigest,
+        extensions: &Extensions,
+    ) -> Option<RuleSet> {
+        let mut charged = extensions.get::<Meter>()?.charged_by(self.ticket, key).peekable();
+        charged.peek()?;
+        Some(charged.fold(set.clone(), |rest, charged| rest.without(charged)))
     }
 
     #[cold]
@@ -123,16 +138,10 @@ impl Admitted {
         match self {
             Self::Open(ledger) => Some(ledger),
             Self::Final { engine, set, key, cost, parts, stamp } => {
-                let engine = ENGINES.get(engine)?;
-                let set = Arc::clone(engine.sets.read().get(&set)?);
+                let (engine, set) = find(engine, set)?;
                 let charge = Charge { key, cost, now: Moment::at(stamp), parts };
-                Some(OpenLedger::new(
-                    &engine,
-                    &set,
-                    &charge,
-                    &Decision::new(charge.now),
-                    &Caller::default,
-                ))
+                let admission = (&charge, &Decision::new(charge.now));
+                Some(OpenLedger::new(&engine, &set, admission, &Caller::default, None))
             }
         }
     }
@@ -142,4 +151,11 @@ impl Admitted {
             ledger.set_ending(ending);
         }
     }
+}
+
+/// Returns the engine and the set of a final charge, unless the limiter is gone.
+pub(super) fn find(engine: Ticket, set: u64) -> Option<(Arc<Engine>, Arc<RuleSet>)> {
+    let engine = ENGINES.get(engine)?;
+    let set = Arc::clone(engine.sets.read().get(&set)?);
+    Some((engine, set))
 }

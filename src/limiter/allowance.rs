@@ -16,15 +16,18 @@ pub struct Allowance {
     rules: Arc<[Rule]>,
     limit: usize,
     usage: Usage,
+    pub(super) previous: Option<u64>,
 }
 
 impl Allowance {
     pub(crate) fn new(rules: &Arc<[Rule]>, limit: usize, usage: Usage) -> Self {
-        Self { rules: Arc::clone(rules), limit, usage }
+        Self { rules: Arc::clone(rules), limit, usage, previous: None }
     }
 
     pub(crate) fn tightest(rules: &Arc<[Rule]>, decision: &Decision) -> Option<Self> {
-        decision.tightest(rules).map(|limit| Self::new(rules, limit, decision.usage[limit]))
+        decision
+            .tightest(rules)
+            .map(|limit| Self::new(rules, limit, decision.reported(rules, limit)))
     }
 
     /// The limit's name.
@@ -43,9 +46,18 @@ impl Allowance {
         self.usage.capacity
     }
 
-    /// The units that have been spent and have not come back. In an overdraft it is above the limit.
+    /// The units that have been spent or set aside, and have not come back. In an overdraft it is above the limit.
     pub fn used(&self) -> u64 {
         self.usage.used
+    }
+
+    /// What was spent under a cap in its last period, to make an invoice from. It can be read
+    /// throughout the next period, and includes work that was settled late.
+    ///
+    /// It is `None` for other limits, outside [`Limiter::usage`](crate::Limiter::usage), and where the
+    /// store does not know: version 0.1 kept no such total, and a full store may have forgotten it.
+    pub fn previous_used(&self) -> Option<u64> {
+        self.previous
     }
 
     /// Exactly how many more units this limit would admit. For credits, the balance.

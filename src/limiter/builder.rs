@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, KeyOptions, Limiter, Plan, Policy};
+use super::{Engine, KeyOptions, Limiter, Plan, Policy, UsageEvent, UsageHook};
 use crate::{
     error::BuildError,
     key::DEFAULT_IPV6_PREFIX,
@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub(crate) headers: Headers,
     pub(crate) custom_headers: CustomHeaders,
     pub(crate) replies: Replies,
+    pub(crate) on_usage: UsageHook,
     pub(crate) store: StoreConfig,
 }
 
@@ -62,6 +63,17 @@ macro_rules! shared_settings {
             write: impl Fn(&[Allowance], &mut http::HeaderMap) + Send + Sync + 'static,
         ) -> Self {
             self.settings.custom_headers.0 = Some(Box::new(write));
+            self
+        }
+
+        /// Calls `hook` once for each final charge to a cap or credits, such as to warn a customer
+        /// at a threshold.
+        ///
+        /// It is called with no lock held, and a panic in it harms nothing. It should be quick: for
+        /// slow work, spawn a task. A crash can lose an event, so make invoices from
+        /// [totals](crate::Allowance::previous_used).
+        pub fn on_usage(mut self, hook: impl Fn(UsageEvent) + Send + Sync + 'static) -> Self {
+            self.settings.on_usage.0 = Some(Arc::new(hook));
             self
         }
 
@@ -127,6 +139,7 @@ impl Settings {
         Engine::new(
             store,
             responder,
+            self.on_usage,
             options,
             self.policy.unwrap_or_else(|| Policy::new(self.limits)),
         )

@@ -1,5 +1,7 @@
 //! What a handle has been told of the work that it will be asked about.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::{CompiledPolicy, Engine, dimensions::Inputs};
@@ -12,6 +14,8 @@ pub(super) struct Choices {
     pub(super) route: Option<Box<str>>,
     pub(super) billing_day: Option<u8>,
     pub(super) scopes: Named<KeyDigest>,
+    /// The same as text, if there is a hook to tell.
+    pub(super) scope_texts: Vec<(Arc<str>, String)>,
     pub(super) costs: Named<u64>,
     pub(super) counts: Named<u64>,
 }

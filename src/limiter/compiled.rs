@@ -2,11 +2,8 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, HashSet},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::{Arc, OnceLock},
 };
 
 use hashbrown::HashMap;
@@ -14,6 +11,7 @@ use hashbrown::HashMap;
 use super::{
     Dimensions, Engine, Plan, Policy, RuleSet,
     rule::{Compiler, header_unit},
+    rule_set::MeteredUnits,
 };
 use crate::{
     error::BuildError,
@@ -22,14 +20,19 @@ use crate::{
     util::log,
 };
 
+/// A caller may have a say in the name of its plan, so only this many unknown ones are logged.
+const MAX_UNKNOWN_PLANS: usize = 32;
+
 /// The plans of one policy. Threads keep it for a while, so it holds no store.
 #[derive(Debug, Default)]
 pub(crate) struct CompiledPolicy {
     default: PlanRules,
     plans: HashMap<String, PlanRules>,
-    pub(super) dimensions: Dimensions,
+    pub(crate) dimensions: Dimensions,
     pub(super) has_overrides: bool,
-    has_named_unknown_plan: AtomicBool,
+    /// Whether the limits of one request can differ in key or cost.
+    pub(super) needs_parts: bool,
+    unknown_plans: [OnceLock<Box<str>>; MAX_UNKNOWN_PLANS],
     layer: Option<String>,
     /// Every limit of every plan, once for each state.
     pub(super) all: Arc<[Rule]>,
@@ -47,7 +50,7 @@ pub(crate) struct PlanRules {
 
 impl CompiledPolicy {
     pub(super) fn new(
-        policy: Policy,
+        policy: &Policy,
         engine: &Engine,
         has_overrides: bool,
     ) -> Result<Self, BuildError> {
@@ -56,33 +59,32 @@ impl CompiledPolicy {
             return Err(BuildError::new("policy", problem));
         }
         let declared = engine.key_options.dimensions.clone();
-        let dimensions = declared.map_or_else(|| Dimensions::named_in(&policy), Ok)?;
-        // A handler may name a unit that only another plan meters, and a meter must know it all the same.
-        let is_metered = policy.limits().any(|limit| limit.options().is_metered);
-        let meter_units =
-            (is_metered && !dimensions.units.is_empty()).then(|| dimensions.units[..].into());
-        let compile = |name: Option<&str>, plan: Plan| {
+        let dimensions = declared.map_or_else(|| Dimensions::named_in(policy), Ok)?;
+        let metered = policy.limits().map(|limit| limit.options()).filter(|it| it.is_metered);
+        let metered: BTreeSet<_> = metered.map(|options| options.unit.as_deref()).collect();
+        let metered_units = metered.into_iter().map(|unit| unit.map(Arc::from)).collect();
+        let compile = |name: Option<&str>, plan: &Plan| {
             let compiler = Compiler {
                 store: &engine.store,
                 dimensions: &dimensions,
-                header_unit: header_unit(&plan),
+                header_unit: header_unit(plan),
             };
-            PlanRules::new(name.map(Arc::from), &plan, &compiler, &meter_units)
+            PlanRules::new(name.map(Arc::from), plan, &compiler, &metered_units)
         };
-        let default = compile(None, policy.default).map_err(|error| match policy.plans.len() {
+        let default = compile(None, &policy.default).map_err(|error| match policy.plans.len() {
             0 => error,
             _ => error.within(format_args!("the default plan")),
         })?;
         let mut all = default.all.to_vec();
         let mut plans = HashMap::with_capacity(policy.plans.len());
-        for (name, plan) in policy.plans {
-            let rules = compile(Some(&name), plan)
+        for (name, plan) in &policy.plans {
+            let rules = compile(Some(name), plan)
                 .map_err(|error| error.within(format_args!("plan {name:?}")))?;
             all.extend_from_slice(&rules.all);
-            if plans.contains_key(&name) {
+            if plans.contains_key(name) {
                 return Err(BuildError::new("plan name", format!("two plans are called {name:?}")));
             }
-            plans.insert(name, rules);
+            plans.insert(name.clone(), rules);
         }
         let mut units = HashMap::new();
         if let Some(rule) =
@@ -95,14 +97,15 @@ impl CompiledPolicy {
             return Err(BuildError::new("unit", problem));
         }
         drop(units);
-        let (layer, has_named_unknown_plan) = (engine.store.name.clone(), AtomicBool::new(false));
+        let has_overage = all.iter().any(|rule| rule.has_overage);
         Ok(Self {
             default,
             plans,
+            needs_parts: has_overrides || has_overage || !dimensions.is_empty(),
             dimensions,
             has_overrides,
-            has_named_unknown_plan,
-            layer,
+            unknown_plans: Default::default(),
+            layer: engine.store.name.clone(),
             all: distinct(all),
         })
     }
@@ -115,15 +118,44 @@ impl CompiledPolicy {
 
     /// It may be meant, or may be a slip that has put paying customers on the default plan.
     fn note_unknown(&self, plan: &str) -> Option<&PlanRules> {
-        if !self.has_named_unknown_plan.load(Relaxed)
-            && !self.has_named_unknown_plan.swap(true, Relaxed)
-        {
-            let (layer, plan) = (&self.layer, plan.get(..64).unwrap_or(plan));
+        let (plan, mut is_new) = (&plan[..plan.floor_char_boundary(64)], false);
+        _ = self.unknown_plans.iter().find(|known| {
+            let known = known.get_or_init(|| {
+                is_new = true;
+                plan.into()
+            });
+            **known == *plan
+        });
+        if is_new {
+            let layer = &self.layer;
             log::guard(
                 || tracing::warn!(target: "tower_quota", layer, plan, "the policy has no such plan, so the default applies"),
             );
         }
         None
+    }
+
+    /// Fails unless some plan is called `name`.
+    pub(super) fn check_plan(&self, name: &str) -> Result<(), String> {
+        if self.plans.contains_key(name) {
+            return Ok(());
+        }
+        let known: Vec<_> =
+            self.plans.keys().collect::<BTreeSet<_>>().into_iter().take(20).collect();
+        Err(format!(
+            "no plan is called {name:?}; there are {known:?}, and the default needs no `.plan(..)`"
+        ))
+    }
+
+    /// Whether any plan has limits for a route that `endpoint` matches.
+    pub(super) fn has_route(&self, endpoint: Endpoint<'_>) -> bool {
+        let mut tables = self.plans.values().chain([&self.default]).flat_map(|plan| &plan.routes);
+        tables.any(|routes| routes.find(endpoint).is_ok_and(|found| !found.is_empty()))
+    }
+
+    /// Returns a set to stand for this policy in a request that is held to none of its limits.
+    pub(crate) fn any_set(&self) -> &Arc<RuleSet> {
+        &self.default.base
     }
 
     pub(super) fn sets(&self) -> impl Iterator<Item = &Arc<RuleSet>> {
@@ -137,28 +169,29 @@ impl PlanRules {
         name: Option<Arc<str>>,
         plan: &Plan,
         compiler: &Compiler<'_>,
-        meter_units: &Option<Arc<[Arc<str>]>>,
+        metered_units: &MeteredUnits,
     ) -> Result<Self, BuildError> {
         if plan.limits.is_empty() && plan.routes.is_empty() && !plan.is_unlimited {
             let problem = "there is none; add one with `.limit(..)`, or use `Plan::unlimited()`";
             return Err(BuildError::new("limit", problem));
         }
-        let set_of = |rules| RuleSet::new(rules, name.clone(), meter_units.clone());
+        let set_of = |rules| RuleSet::new(rules, name.clone(), Arc::clone(metered_units));
         let base = plan
             .limits
             .iter()
             .map(|limit| compiler.compile(limit, None))
-            .collect::<Result<Vec<_>, _>>()?;
+            .collect::<Result<Vec<_>, _>>()?
+            .concat();
         let mut all = base.clone();
 
         let mut by_route = BTreeMap::<Route, Vec<Rule>>::new();
         for (text, limit) in &plan.routes {
             let route = Route::parse("route", text)?;
-            let rule = compiler
+            let rules = compiler
                 .compile(limit, Some(&route))
                 .map_err(|error| error.within(format_args!("route {text:?}")))?;
-            all.push(rule.clone());
-            by_route.entry(route).or_insert_with(|| base.clone()).push(rule);
+            all.extend_from_slice(&rules);
+            by_route.entry(route).or_insert_with(|| base.clone()).extend(rules);
         }
         let mut routes = None;
         for (route, rules) in by_route {

@@ -66,6 +66,7 @@ impl Dimensions {
         let (mut scopes, mut units) = (Vec::new(), Vec::new());
         for limit in policy.limits() {
             scopes.extend(limit.options().scopes.iter().cloned());
+            scopes.extend(limit.overage().into_iter().flat_map(|it| it.options().scopes.clone()));
             units.extend(limit.options().unit.clone());
         }
         for names in [&mut scopes, &mut units] {
@@ -88,6 +89,16 @@ impl Dimensions {
     pub(super) fn scopes_of(&self, rule: &Rule) -> impl Iterator<Item = (usize, &str)> {
         let scopes = self.scopes.iter().map(|name| &**name).enumerate();
         scopes.filter(|(position, _)| rule.scopes >> position & 1 == 1)
+    }
+
+    /// Returns the position and name of each scope that a cap or credits among `rules` counts apart for.
+    pub(crate) fn scopes_of_money(
+        &self,
+        rules: &[Rule],
+    ) -> impl Iterator<Item = (usize, &Arc<str>)> {
+        let money = rules.iter().filter(|rule| rule.class.is_durable());
+        let used = money.fold(0, |scopes, rule| scopes | rule.scopes);
+        self.scopes.iter().enumerate().filter(move |(position, _)| used >> position & 1 == 1)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -121,7 +132,7 @@ impl Engine {
         (key, cost): (KeyDigest, u64),
         inputs: &I,
     ) -> Result<Option<Arc<[Part]>>, I::Error> {
-        if policy.has_overrides || !policy.dimensions.is_empty() || inputs.has_counts() {
+        if policy.needs_parts || inputs.has_counts() {
             self.work_out_parts(policy, rules, (key, cost), inputs)
         } else {
             Ok(None)
@@ -170,7 +181,7 @@ impl Engine {
             let count = (rule.class != Class::Credits)
                 .then(|| inputs.count(&rule.name).or_else(overridden))
                 .flatten();
-            is_usual &= (scoped, cost, count) == (key, usual_cost, None);
+            is_usual &= (scoped, cost, count) == (key, usual_cost, None) && !rule.is_overage;
             parts.push((scoped, cost, count));
         }
         let part = |(rule, (key, cost, count)): (&Rule, (_, _, Option<u64>))| {
@@ -180,7 +191,11 @@ impl Engine {
                 && cost <= MAX_COUNT;
             let algorithm = count
                 .map_or_else(|| rule.algorithm.clone(), |count| rule.algorithm.with_count(count));
-            Part { key, cost: (!is_unlimited).then(|| rule.units(cost)), algorithm }
+            Part {
+                key,
+                cost: (!is_unlimited && !rule.is_overage).then(|| rule.units(cost)),
+                algorithm,
+            }
         };
         Ok((!is_usual).then(|| rules.iter().zip(parts.iter().copied()).map(part).collect()))
     }

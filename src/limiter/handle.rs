@@ -3,18 +3,16 @@
 use std::{borrow::Cow, sync::Arc};
 
 use super::{
-    Admitted, Allowance, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet,
-    choices::Choices,
+    Admitted, CompiledPolicy, Engine, LimiterBuilder, Permit, Policy, RuleSet, choices::Choices,
 };
 use crate::{
-    error::{BuildError, StoreError, TopUpError},
-    key::{DEFAULT_IPV6_PREFIX, Endpoint, KeyValue},
-    limit::Class,
+    error::BuildError,
+    key::{DEFAULT_IPV6_PREFIX, Endpoint, KeyValue, Source},
     limiter::KeyOptions,
     reply::{Caller, Refusal},
     store::{
         Store,
-        types::{Answer, Charge, Decision, Rule, TopUp},
+        types::{Answer, Charge, Decision, Listener, Rule},
     },
     util::digest::KeyDigest,
 };
@@ -39,8 +37,8 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct Limiter {
-    engine: Arc<Engine>,
-    choices: Choices,
+    pub(super) engine: Arc<Engine>,
+    pub(super) choices: Choices,
 }
 
 impl Limiter {
@@ -50,12 +48,14 @@ impl Limiter {
     }
 
     /// A handle that applies the plan called `name`, or the default if there is no such plan.
+    /// For a top-up, a debit or a reset, an unknown plan is an error.
     #[must_use]
     pub fn plan(&self, name: &str) -> Self {
         self.with(|choices| choices.plan = Some(name.into()))
     }
 
     /// A handle that also applies the limits of `route`, such as `GET /users/{id}`.
+    /// A route that no plan has is an error when the handle is used.
     #[must_use]
     pub fn route(&self, route: &str) -> Self {
         self.with(|choices| choices.route = Some(route.into()))
@@ -75,8 +75,13 @@ impl Limiter {
         let KeyOptions { dimensions, scope_prefixes, .. } = &self.engine.key_options;
         let declared = dimensions.as_ref().and_then(|it| it.scope(scope).ok());
         let prefix = declared.map_or(DEFAULT_IPV6_PREFIX, |position| scope_prefixes[position]);
-        let digest = self.engine.scope_digest(scope, &value.into(), prefix);
-        self.with(|choices| choices.scopes.set(scope, digest))
+        let value = value.into();
+        self.with(|choices| {
+            choices.scopes.set(scope, self.engine.scope_digest(scope, &value, prefix));
+            if self.engine.on_usage.0.is_some() {
+                choices.scope_texts.insert(0, (scope.into(), value.to_text()));
+            }
+        })
     }
 
     /// A handle for work that costs so much in `unit`. Without this, work costs 1 in each named unit.
@@ -93,7 +98,7 @@ impl Limiter {
 
     /// Charges `key` for one request under every limit, or refuses and charges nothing.
     ///
-    /// A scope, unit or limit that the policy does not have is refused as
+    /// A route, scope, unit or limit that the policy does not have is refused as
     /// [`Misconfigured`](crate::Cause::Misconfigured), and the refusal's message names it.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
@@ -109,80 +114,6 @@ impl Limiter {
         cost: u64,
     ) -> Result<Permit, Refusal> {
         self.charge(key.into(), cost).get().await
-    }
-
-    /// Where `key` stands under each of the plan's limits, or with a [`route`](Self::route), under
-    /// those that apply to it. They are in the order they were added, routes last. It spends nothing.
-    pub async fn usage<'a>(
-        &self,
-        key: impl Into<KeyValue<'a>>,
-    ) -> Result<Vec<Allowance>, StoreError> {
-        let (rules, charge) = {
-            let policy = &self.engine.policy.get();
-            let rules =
-                self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.plan(None).all));
-            let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            (rules, charge.map_err(StoreError::invalid_input)?)
-        };
-        let usage = self.engine.store.usage(&rules, &charge).await?;
-        Ok(usage
-            .into_iter()
-            .zip(0..)
-            .map(|(usage, limit)| Allowance::new(&rules, limit, usage))
-            .collect())
-    }
-
-    /// Forgives what `key` has used under the chosen plan or route, or with neither, under all.
-    /// Credits and held slots stay as they are. A limit with scopes is reset only for the values that
-    /// this handle has.
-    pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
-        let (rules, charge) = {
-            let policy = &self.engine.policy.get();
-            let rules = self.rules_in_view(policy).unwrap_or_else(|| Arc::clone(&policy.all));
-            let charge = self.charge_for(policy, &rules, &key.into(), 0);
-            (rules, charge.map_err(StoreError::invalid_input)?)
-        };
-        self.engine.store.reset(&rules, &charge).await
-    }
-
-    /// Adds `amount` to the key's [`Credits`](crate::Credits), and returns once that is stored.
-    ///
-    /// `id` names this top-up, as a payment's id would. Repeating it adds nothing, so it is always
-    /// safe to retry.
-    pub async fn top_up<'a>(
-        &self,
-        key: impl Into<KeyValue<'a>>,
-        id: &str,
-        amount: u64,
-    ) -> Result<TopUp, TopUpError> {
-        if id.is_empty() {
-            return Err(TopUpError::EmptyId);
-        }
-        let key = Some(key.into()).filter(|key| !key.is_empty()).ok_or(TopUpError::EmptyKey)?;
-        let (rules, charge) = {
-            let policy = &self.engine.policy.get();
-            // A payment can come before the change of plan that it pays for.
-            let rules = match only_credits(&self.rules_in_view(policy).unwrap_or_default()) {
-                Err(TopUpError::NoCredits) => only_credits(&policy.all),
-                chosen => chosen,
-            }?;
-            let charge =
-                self.charge_for(policy, &rules, &key, amount).map_err(StoreError::invalid_input)?;
-            let lacks_value = |scope: &str| {
-                let empty = [KeyValue::shared(), "".into()]
-                    .map(|it| self.engine.scope_digest(scope, &it, 128));
-                self.choices.scopes.get(scope).is_none_or(|value| empty.contains(&value))
-            };
-            if let Some((_, scope)) =
-                policy.dimensions.scopes_of(&rules[0]).find(|(_, scope)| lacks_value(scope))
-            {
-                let problem =
-                    format!("there is a balance for each {scope:?}; choose one with `.scope(..)`");
-                return Err(StoreError::invalid_input(problem).into());
-            }
-            (rules, charge)
-        };
-        self.engine.store.top_up(&rules, &charge, id).await
     }
 
     /// Puts `policy` in force at once, for the Layer and every handle. Usage carries over.
@@ -216,9 +147,11 @@ impl Limiter {
     fn charge(&self, key: KeyValue<'_>, cost: u64) -> Answer<Result<Permit, Refusal>> {
         let engine = &self.engine;
         let policy = &engine.policy.get();
-        let set = self.rule_set(policy);
-        let charge = match self.charge_for(policy, &set.rules, &key, cost) {
-            Ok(charge) => charge,
+        let found = self.rule_set(policy);
+        let (charge, set) = match found
+            .and_then(|set| Ok((self.charge_for(policy, &set.rules, &key, cost)?, set)))
+        {
+            Ok(found) => found,
             Err(mistake) => {
                 let (caller, now) = (Caller::of_task(), engine.now(None).tick);
                 return Answer::Now(Err(engine.responder.refuse_mistake(mistake, caller, now)));
@@ -228,18 +161,21 @@ impl Limiter {
             let account = engine.key_options.are_loggable.then(|| key.reveal());
             Caller { account, key: Some(charge.key), ..Caller::of_task() }
         };
+        let listener =
+            || engine.listener(&set, || (key.to_text(), self.choices.scope_texts.clone()));
         let mut decision = Decision::new(charge.now);
         let Some(later) = engine.charge(&set, &charge, false, &mut decision) else {
-            return Answer::Now(permit(engine, &set, &charge, &decision, caller));
+            return Answer::Now(permit(engine, &set, &charge, &decision, caller, listener));
         };
-        let (engine, set, caller) = (Arc::clone(engine), set.into_owned(), caller());
+        let (caller, listener) = (caller(), listener());
+        let (engine, set) = (Arc::clone(engine), set.into_owned());
         Answer::Later(Box::pin(async move {
-            permit(&engine, &set, &charge, &later.await, || caller.clone())
+            permit(&engine, &set, &charge, &later.await, || caller.clone(), || listener)
         }))
     }
 
     #[inline(always)]
-    fn charge_for(
+    pub(super) fn charge_for(
         &self,
         policy: &CompiledPolicy,
         rules: &[Rule],
@@ -247,7 +183,11 @@ impl Limiter {
         cost: u64,
     ) -> Result<Charge, String> {
         let Self { engine, choices } = self;
-        let (now, key) = (engine.now(choices.billing_day), engine.digest(key));
+        let now = engine.now(choices.billing_day);
+        let key = match &engine.key_options.source {
+            Some(source) if !source.can_be(key) => engine.digest(&as_address(key, source)?),
+            _ => engine.digest(key),
+        };
         choices.check(policy, rules)?;
         Ok(Charge {
             key,
@@ -258,20 +198,29 @@ impl Limiter {
     }
 
     #[inline]
-    fn rule_set<'a>(&self, policy: &'a CompiledPolicy) -> Cow<'a, Arc<RuleSet>> {
+    pub(super) fn rule_set<'a>(
+        &self,
+        policy: &'a CompiledPolicy,
+    ) -> Result<Cow<'a, Arc<RuleSet>>, String> {
         let plan = policy.plan(self.choices.plan.as_deref());
-        plan.rules(|| self.choices.route.as_deref().map(Endpoint::parse))
-            .unwrap_or(Cow::Borrowed(&plan.base))
+        let Some(route) = self.choices.route.as_deref() else {
+            return Ok(Cow::Borrowed(&plan.base));
+        };
+        let endpoint = Endpoint::parse(route);
+        let is_known =
+            |set: &Cow<'_, _>| !Arc::ptr_eq(set, &plan.base) || policy.has_route(endpoint);
+        plan.rules(|| Some(endpoint)).filter(is_known).ok_or_else(|| {
+            format!("no plan has limits for the route {route:?}; write it as the policy does, or leave `.route(..)` out")
+        })
     }
+}
 
-    /// Returns the limits of this handle's route or plan, if it has chosen either.
-    fn rules_in_view(&self, policy: &CompiledPolicy) -> Option<Arc<[Rule]>> {
-        match (&self.choices.route, &self.choices.plan) {
-            (Some(_), _) => Some(Arc::clone(&self.rule_set(policy).rules)),
-            (None, Some(plan)) => Some(Arc::clone(&policy.plan(Some(plan)).all)),
-            (None, None) => None,
-        }
-    }
+/// Takes text for the address that it spells, where the Layer's key could be nothing else.
+#[cold]
+fn as_address(key: &KeyValue<'_>, source: &Source) -> Result<KeyValue<'static>, String> {
+    key.as_address().filter(|address| source.can_be(address)).ok_or_else(|| {
+        "the key is a value that the Layer's key never has; give a tuple for `Key::and`, and an `IpAddr` for an address".into()
+    })
 }
 
 #[inline]
@@ -281,21 +230,16 @@ fn permit(
     charge: &Charge,
     decision: &Decision,
     caller: impl Fn() -> Caller,
+    listener: impl FnOnce() -> Option<Listener>,
 ) -> Result<Permit, Refusal> {
     match (decision.denied, set.id) {
         (Some(_), _) => Err(engine.refuse(set, charge, decision.clone(), caller())),
         (None, Some(id)) => Ok(Permit(engine.admit_finally(set, id, charge, decision))),
-        (None, None) => {
-            Ok(Permit(Admitted::Open(engine.open_ledger(set, charge, decision, &caller))))
-        }
-    }
-}
-
-fn only_credits(rules: &[Rule]) -> Result<Arc<[Rule]>, TopUpError> {
-    let mut credits = rules.iter().filter(|rule| rule.class == Class::Credits);
-    match (credits.next(), credits.next()) {
-        (Some(rule), None) => Ok(Arc::new([rule.clone()])),
-        (Some(_), Some(_)) => Err(TopUpError::SeveralCredits),
-        (None, _) => Err(TopUpError::NoCredits),
+        (None, None) => Ok(Permit(Admitted::Open(engine.open_ledger(
+            set,
+            (charge, decision),
+            &caller,
+            listener(),
+        )))),
     }
 }

@@ -1,24 +1,38 @@
 //! How handlers say what a request cost.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, LazyLock},
+};
 
 use http::{Extensions, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Admitted, Ending, ledger::Ledger};
-use crate::reply::Refusal;
+use super::{
+    Admitted, Ending, RuleSet,
+    ledger::{Ledger, Purpose},
+};
+use crate::{
+    reply::{Caller, Refusal, Responder},
+    util::{clock::unix_time, digest::KeyDigest, registry::Ticket, time::Tick},
+};
+
+/// Words the refusals of a meter that no Layer has given a limit.
+static RESPONDER: LazyLock<Arc<Responder>> = LazyLock::new(Responder::plain);
 
 /// Tells a request's `metered` limits what it costs. Clones are the same meter.
 ///
-/// With axum it is an extractor; elsewhere use [`Meter::of`]. If the request has no metered limit,
-/// say because its plan has none, the meter does nothing.
+/// With axum it is an extractor; elsewhere use [`Meter::of`]. It starts with the limits that name no
+/// unit, and [`unit`](Self::unit) gives a meter for another.
 ///
-/// A meter speaks to the limits of one unit. It starts with those that name no unit, and
-/// [`unit`](Self::unit) gives a meter for another.
+/// The request pays for what is [added](Self::add) or [charged](Self::charge). If nothing is, it pays
+/// what was [reserved](Self::reserve), or failing that its ordinary cost. A caller who hangs up before
+/// the response's head pays the greater of the two.
 ///
-/// The request is charged the sum of what is [added](Self::add). If nothing is, it is charged what
-/// was [reserved](Self::reserve), or failing that its ordinary cost. That is settled when the
-/// response body ends or is dropped, so hanging up makes nothing free.
+/// If the request's plan has no metered limit, the meter does nothing. If no plan has one, that is a
+/// mistake which would give work away: `reserve` and `charge` are refused as
+/// [`Misconfigured`](crate::Cause::Misconfigured), and `add` logs an error. `Meter::default()` is for
+/// testing a handler by itself, and grants everything.
 ///
 /// ```
 /// use tower_quota::{Meter, Refusal};
@@ -32,68 +46,135 @@ use crate::reply::Refusal;
 /// ```
 #[derive(Clone, Default)]
 pub struct Meter {
-    /// One for each Layer that has metered limits.
-    pub(super) ledgers: SmallVec<[Arc<Ledger>; 1]>,
+    layers: SmallVec<[Connection; 1]>,
     /// It is `None` for the limits that count requests.
     unit: Option<Arc<str>>,
+    /// Whether it belongs to a request, and so must find a limit to speak to.
+    is_real: bool,
+}
+
+/// A Layer that the request has passed, and that meters or takes money.
+#[derive(Clone)]
+struct Connection {
+    set: Arc<RuleSet>,
+    /// The Layer and the key that it has charged, if it keeps a ledger.
+    charged: Option<(Ticket, KeyDigest)>,
+    /// There is one only if some of the request's own limits are metered.
+    ledger: Option<Arc<Ledger>>,
 }
 
 impl Meter {
     /// The meter in a request's extensions.
     pub fn of(extensions: &Extensions) -> Self {
-        extensions.get().cloned().unwrap_or_default()
+        extensions.get().cloned().unwrap_or_else(Self::unconnected)
     }
 
     /// The same request's meter for the limits that count in `unit`.
-    ///
-    /// If there is no such unit, [`reserve`](Self::reserve) is refused as
-    /// [`Misconfigured`](crate::Cause::Misconfigured), and [`add`](Self::add) logs an error.
     #[must_use]
     pub fn unit(&self, unit: &str) -> Self {
-        let known = self.ledgers.iter().find_map(|ledger| ledger.unit(unit));
-        Self {
-            ledgers: self.ledgers.clone(),
-            unit: Some(known.map_or_else(|| unit.into(), Arc::clone)),
+        let known = self.metered_units().flatten().find(|known| ***known == *unit);
+        Self { unit: Some(known.map_or_else(|| unit.into(), Arc::clone)), ..self.clone() }
+    }
+
+    /// Sets `units` aside under every metered limit of this unit, beyond what has been reserved or
+    /// added so far, or refuses and sets aside nothing.
+    ///
+    /// They stay set aside until the request is over and its last meter is dropped, so reserved work
+    /// never overdraws, even in a task that outlives the response.
+    pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
+        self.claim(Purpose::Reserve, units).await
+    }
+
+    /// Pays for `units` of work that is about to be done, or refuses and takes nothing. It uses up
+    /// any reservation first.
+    ///
+    /// Call it for each chunk or message, and the stream stops where the allowance does.
+    pub async fn charge(&self, units: u64) -> Result<(), Refusal> {
+        self.claim(Purpose::Charge, units).await
+    }
+
+    /// Pays for `units` of work that has been done. It cannot fail: what goes past a limit is an
+    /// overdraft, which is kept and refuses later calls. The store has it within a second.
+    pub fn add(&self, units: u64) {
+        if self.check_unit().is_ok() {
+            self.ledgers().for_each(|ledger| ledger.add(self.unit.as_deref(), units));
         }
     }
 
-    /// Sets `units` aside under every metered limit of this unit, beyond what has been reserved or added so far,
-    /// or refuses and sets aside nothing. A reservation lasts until the request ends.
-    pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
-        self.check_unit().inspect_err(|_| self.waive_cost())?;
-        let mut made = SmallVec::<[_; 1]>::new();
-        for ledger in &self.ledgers {
-            match ledger.reserve(self.unit.as_deref(), units).await {
-                Ok(reservation) => made.push((ledger, reservation)),
-                Err(refusal) => {
-                    made.into_iter().for_each(|(ledger, reservation)| ledger.cancel(reservation));
-                    self.waive_cost();
-                    return Err(refusal);
-                }
-            }
+    pub(crate) fn unconnected() -> Self {
+        Self { is_real: true, ..Self::default() }
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        set: &Arc<RuleSet>,
+        charged: Option<(Ticket, KeyDigest)>,
+        ledger: Option<Arc<Ledger>>,
+    ) {
+        self.layers.push(Connection { set: Arc::clone(set), charged, ledger });
+    }
+
+    /// Returns the limits that the Layer with this ticket has charged the request under already.
+    pub(super) fn charged_by(
+        &self,
+        engine: Ticket,
+        key: KeyDigest,
+    ) -> impl Iterator<Item = &RuleSet> {
+        self.layers.iter().filter(move |it| it.charged == Some((engine, key))).map(|it| &*it.set)
+    }
+
+    async fn claim(&self, purpose: Purpose, units: u64) -> Result<(), Refusal> {
+        let unit = self.unit.as_deref();
+        let waive_cost = |_: &Refusal| self.ledgers().for_each(|ledger| ledger.waive_cost(unit));
+        self.check_unit().inspect_err(waive_cost)?;
+        let mut claims = SmallVec::<[_; 1]>::new();
+        for ledger in self.ledgers() {
+            claims.push(ledger.claim(unit, purpose, units).await.inspect_err(waive_cost)?);
         }
+        claims.into_iter().for_each(|claim| claim.confirm());
         Ok(())
     }
 
-    /// Records `units` of work done. It cannot fail: what goes past a limit is an overdraft, which
-    /// is kept and refuses later calls. Work added after the request has ended is charged at once.
-    pub fn add(&self, units: u64) {
-        if self.check_unit().is_ok() {
-            self.ledgers.iter().for_each(|ledger| ledger.add(self.unit.as_deref(), units));
-        }
-    }
-
+    #[inline]
     fn check_unit(&self) -> Result<(), Refusal> {
-        match (self.ledgers.first(), self.unit.as_deref()) {
-            (Some(first), Some(unit)) if self.ledgers.iter().all(|it| it.unit(unit).is_none()) => {
-                Err(first.refuse_unit(unit))
+        let is_metered = self.metered_units().any(|unit| *unit == self.unit);
+        if is_metered || !self.is_real { Ok(()) } else { Err(self.refuse_unit()) }
+    }
+
+    #[cold]
+    fn refuse_unit(&self) -> Refusal {
+        let call = |unit: &Option<Arc<str>>| {
+            unit.as_ref().map_or("`meter`".into(), |unit| format!("`meter.unit({unit:?})`"))
+        };
+        let others: Vec<_> = self.metered_units().map(call).collect();
+        let fix = match &others[..] {
+            [] => "put its Layer around the handler".into(),
+            others => format!("declare any unit with `.unit(..)`; or use {}", others.join(" or ")),
+        };
+        let mistake = format!(
+            "a handler used {}, which no metered limit listens to; mark the limit `.metered()`, and {fix}",
+            call(&self.unit)
+        );
+        match self.ledgers().next() {
+            Some(it) => {
+                it.engine.responder.refuse_mistake(mistake, it.caller(), it.engine.now(None).tick)
             }
-            _ => Ok(()),
+            None => RESPONDER.refuse_mistake(mistake, Caller::of_task(), Tick(unix_time())),
         }
     }
 
-    fn waive_cost(&self) {
-        self.ledgers.iter().for_each(|ledger| ledger.waive_cost(self.unit.as_deref()));
+    fn metered_units(&self) -> impl Iterator<Item = &Option<Arc<str>>> {
+        self.layers.iter().flat_map(|layer| &*layer.set.metered_units)
+    }
+
+    fn ledgers(&self) -> impl Iterator<Item = &Arc<Ledger>> {
+        self.layers.iter().flat_map(Connection::ledger)
+    }
+}
+
+impl Connection {
+    fn ledger(&self) -> Option<&Arc<Ledger>> {
+        self.ledger.as_ref()
     }
 }
 
@@ -106,22 +187,25 @@ impl fmt::Debug for Meter {
 /// Work that [`Limiter::check`](crate::Limiter::check) has admitted. Dropping it ends the work.
 ///
 /// Keep it for as long as the work runs if there are concurrency or metered limits: it holds the
-/// slot, and its meter is settled when it is dropped. Otherwise it can be ignored.
+/// slot and the cost. Otherwise it can be ignored.
 pub struct Permit(pub(super) Admitted);
 
 impl Permit {
     /// The meter of this work's metered limits.
     pub fn meter(&self) -> Meter {
-        let mut meter = Meter::default();
-        if let Admitted::Open(ledger) = &self.0
-            && ledger.has_meter()
-        {
-            ledger.connect(&mut meter);
+        let mut meter = Meter::unconnected();
+        match &self.0 {
+            Admitted::Open(ledger) => ledger.connect(&mut meter),
+            Admitted::Final { engine, set, .. } => match super::admitted::find(*engine, *set) {
+                Some((_, set)) => meter.connect(&set, None, None),
+                None => meter.is_real = false,
+            },
         }
         meter
     }
 
-    /// Ends the work, and gives back all that it was charged under every limit.
+    /// Ends the work, and gives back all that it was charged under every limit, except for work that
+    /// its meter has added.
     pub fn cancel(self) {
         self.0.end(Ending::Cancelled);
     }

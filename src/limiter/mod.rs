@@ -3,6 +3,7 @@
 //! A [`Policy`] is [`compiled`] into a [`RuleSet`] for each plan and route. Charging one gives an
 //! [`Admitted`], which has a [`ledger`] if there is anything to settle later.
 
+mod accounts;
 mod admitted;
 mod allowance;
 mod builder;
@@ -19,6 +20,7 @@ mod policy;
 mod policy_file;
 mod rule;
 mod rule_set;
+mod usage_event;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -32,6 +34,7 @@ pub(crate) use self::{
     dimensions::{Dimensions, Inputs},
     ledger::{Ending, OpenLedger},
     rule_set::RuleSet,
+    usage_event::{Account, UsageHook},
 };
 pub use self::{
     allowance::Allowance,
@@ -39,6 +42,7 @@ pub use self::{
     handle::Limiter,
     meter::{Meter, Permit},
     policy::{Plan, Policy},
+    usage_event::UsageEvent,
 };
 use self::{current::Current, overrides::Overrides};
 use crate::{
@@ -60,6 +64,7 @@ static ENGINES: Registry<Engine> = Registry::new();
 pub(crate) struct Engine {
     pub(crate) store: LayerStore,
     pub(crate) responder: Arc<Responder>,
+    on_usage: UsageHook,
     key_options: KeyOptions,
     pub(crate) policy: Current,
     /// These are apart from the policy, so that a large list is freed as soon as it is replaced.
@@ -88,6 +93,7 @@ impl Engine {
     fn new(
         store: LayerStore,
         responder: Arc<Responder>,
+        on_usage: UsageHook,
         key_options: KeyOptions,
         policy: Policy,
     ) -> Result<Arc<Self>, BuildError> {
@@ -96,6 +102,7 @@ impl Engine {
         let engine = ENGINES.insert(|ticket| Self {
             store,
             responder,
+            on_usage,
             key_options,
             policy: current,
             overrides,
@@ -107,11 +114,13 @@ impl Engine {
 
     fn replace(&self, mut policy: Policy) -> Result<(), BuildError> {
         let overrides = std::mem::take(&mut policy.overrides);
-        let compiled = CompiledPolicy::new(policy, self, !overrides.is_empty())?;
+        let compiled = CompiledPolicy::new(&policy, self, !overrides.is_empty())?;
         let overrides = compiled
             .has_overrides
             .then(|| Overrides::new(overrides, &compiled.all, self))
             .transpose()?;
+        let names = rule::stored_names(&policy)?;
+        self.store.declare(names).map_err(|problem| BuildError::new("limit name", problem))?;
         // The lock also keeps two replacements from being mixed.
         let mut sets = self.sets.write();
         sets.extend(compiled.sets().filter_map(|set| Some((set.id?, Arc::clone(set)))));

@@ -132,11 +132,12 @@ impl Policy {
         self
     }
 
+    pub(super) fn all_plans(&self) -> impl Iterator<Item = &Plan> {
+        [&self.default].into_iter().chain(self.plans.iter().map(|(_, plan)| plan))
+    }
+
     pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {
-        [&self.default]
-            .into_iter()
-            .chain(self.plans.iter().map(|(_, plan)| plan))
-            .flat_map(Plan::all_limits)
+        self.all_plans().flat_map(Plan::all_limits)
     }
 }
 

@@ -4,13 +4,13 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::{Dimensions, Plan};
+use super::{Dimensions, Plan, Policy};
 use crate::{
     error::{BuildError, checked_name},
     key::Route,
     limit::{Class, Limit, Options, Shape},
     store::{
-        LayerStore,
+        LayerStore, StoredName,
         types::{RecordKind, Rule},
     },
     util::{metrics::Decisions, statuses::Statuses},
@@ -23,12 +23,58 @@ const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b',').add(b';
 pub(super) fn check(limit: &Limit) -> Result<(), BuildError> {
     let options = limit.checked().map(|_| limit.options())?;
     options.name.clone().map(|name| checked_name("limit name", name)).transpose()?;
+    let is_unfit = |name: &&String| name.is_empty() || name.contains(char::is_control);
+    if let Some(name) = options.stored_as.as_ref().filter(is_unfit) {
+        return Err(BuildError::new("stored_as", format!("{name:?} is not the name of a limit")));
+    }
+    if let Some(credits) = &options.overage {
+        let credits = Limit::from((**credits).clone());
+        let own = credits.options();
+        if options.is_shadow || own.is_shadow {
+            return Err(BuildError::new("then", "a cap with credits behind it has no shadow mode"));
+        }
+        if own.unit.is_some() && own.unit != options.unit
+            || own.refund_on.is_some() && own.refund_on != options.refund_on
+            || own.is_metered && !options.is_metered
+        {
+            let problem = "the cap's `unit`, `metered` and `refund_on` hold for its credits too; set them on the cap";
+            return Err(BuildError::new("then", problem));
+        }
+        check(&credits)?;
+    }
     match options.refund_on.iter().flatten().find(|status| !(100..600).contains(*status)) {
         Some(status) => {
             Err(BuildError::new("refund_on", format!("{status} is not an HTTP status")))
         }
         None => Ok(()),
     }
+}
+
+/// Returns where `policy` keeps its money. A route's cap with no name is left out, since routes come and go.
+pub(super) fn stored_names(policy: &Policy) -> Result<Vec<StoredName>, BuildError> {
+    let mut names = Vec::new();
+    for plan in policy.all_plans() {
+        let routes = plan.routes.iter().map(|(_, limit)| (limit, true));
+        for (limit, is_on_route) in plan.limits.iter().map(|limit| (limit, false)).chain(routes) {
+            for limit in [Some(limit.clone()), limit.overage()].into_iter().flatten() {
+                let ((algorithm, shape), options) = (limit.checked()?, limit.options());
+                let (class, given) =
+                    (algorithm.class(), options.stored_as.as_ref().or(options.name.as_ref()));
+                if class == Class::Credits
+                    || class == Class::Cap && (given.is_some() || !is_on_route)
+                {
+                    let name = given
+                        .cloned()
+                        .unwrap_or_else(|| default_name(&shape, class, options, None));
+                    let is_new = options.stored_as.is_some() && options.stored_as == options.name;
+                    names.push(StoredName::new(&shape.name, &name, &options.scopes, is_new));
+                }
+            }
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
 }
 
 /// What the limits of one plan are compiled against.
@@ -50,7 +96,20 @@ pub(super) fn header_unit(plan: &Plan) -> Option<&str> {
 }
 
 impl Compiler<'_> {
-    pub(super) fn compile(&self, limit: &Limit, route: Option<&Route>) -> Result<Rule, BuildError> {
+    /// A cap with credits behind it makes two rules.
+    pub(super) fn compile(
+        &self,
+        limit: &Limit,
+        route: Option<&Route>,
+    ) -> Result<Vec<Rule>, BuildError> {
+        let mut rules = vec![self.compile_one(limit, route)?];
+        if let Some(credits) = limit.overage() {
+            rules.push(Rule { is_overage: true, ..self.compile_one(&credits, route)? });
+        }
+        Ok(rules)
+    }
+
+    fn compile_one(&self, limit: &Limit, route: Option<&Route>) -> Result<Rule, BuildError> {
         check(limit)?;
         let (Self { store, dimensions, header_unit }, options) = (self, limit.options());
         let (algorithm, shape) = limit.checked()?;
@@ -78,8 +137,12 @@ impl Compiler<'_> {
             None if class.is_durable() => Statuses::default().with([401]).with(500..600),
             None => Statuses::default(),
         };
+        let stored_name = options.stored_as.as_ref().unwrap_or(&name);
         Ok(Rule {
-            id: store.id_of(RecordKind::of(class), &format!("{name}/{}", shape.name)),
+            id: store.id_of(RecordKind::of(class), &format!("{stored_name}/{}", shape.name)),
+            stored_name: stored_name.as_str().into(),
+            has_overage: options.overage.is_some(),
+            is_overage: false,
             decisions: Decisions::new(store.name.as_deref(), &name),
             name: name.into(),
             shape,

@@ -6,6 +6,9 @@ use std::{
     sync::Arc,
 };
 
+use http::Extensions;
+
+use super::Meter;
 use crate::{error::BuildError, key::Certainty, limit::Class, store::types::Rule};
 
 /// The rules of one plan and route, which are charged together.
@@ -17,40 +20,46 @@ pub(crate) struct RuleSet {
     /// Names the set in this policy and later ones. A set has none if its requests need a ledger.
     pub(crate) id: Option<u64>,
     pub(super) has_shadows: bool,
-    /// The units that a request's meter knows by name, if its requests have a meter.
-    pub(crate) meter_units: Option<Arc<[Arc<str>]>>,
+    pub(crate) has_money: bool,
+    pub(super) is_metered: bool,
+    /// The units that any plan of the policy meters, since one handler serves them all.
+    pub(crate) metered_units: MeteredUnits,
 }
+
+/// `None` stands for requests.
+pub(super) type MeteredUnits = Arc<[Option<Arc<str>>]>;
 
 impl RuleSet {
     pub(super) fn new(
         rules: Vec<Rule>,
         plan: Option<Arc<str>>,
-        meter_units: Option<Arc<[Arc<str>]>>,
+        metered_units: MeteredUnits,
     ) -> Result<Self, BuildError> {
+        if rules.iter().filter(|rule| rule.class == Class::Credits).count() > 1 {
+            return Err(BuildError::new("Credits", "a request can be paid from only one balance"));
+        }
         let mut names = HashSet::new();
         if let Some(twin) = rules.iter().find(|rule| !names.insert(rule.name.to_ascii_lowercase()))
         {
             let problem = format!("two limits are called {:?}; give one another `name`", twin.name);
             return Err(BuildError::new("limit name", problem));
         }
-        if rules.iter().filter(|rule| rule.class == Class::Credits).count() > 1 {
-            return Err(BuildError::new("Credits", "a request can be paid from only one balance"));
-        }
         let is_final =
             |rule: &Rule| rule.class == Class::Rate && !rule.is_shadow && rule.refund_on.is_empty();
-        let meter_units =
-            meter_units.or_else(|| rules.iter().any(|rule| rule.is_metered).then(Arc::default));
-        let id = (meter_units.is_none() && rules.iter().all(is_final)).then(|| {
+        let is_metered = rules.iter().any(|rule| rule.is_metered);
+        let id = (!is_metered && rules.iter().all(is_final)).then(|| {
             let mut hasher = DefaultHasher::new();
             (&plan, rules.iter().map(|rule| rule.id).collect::<Vec<_>>()).hash(&mut hasher);
             hasher.finish()
         });
         Ok(Self {
             has_shadows: rules.iter().any(|rule| rule.is_shadow),
+            has_money: rules.iter().any(|rule| rule.class.is_durable()),
+            is_metered,
             rules: rules.into(),
             plan,
             id,
-            meter_units,
+            metered_units,
         })
     }
 
@@ -70,14 +79,19 @@ impl RuleSet {
                 let misses = misses.iter().copied().filter(|_| rule.class.is_durable());
                 let rule = Rule { refund_on: rule.refund_on.with(misses), ..rule.clone() };
                 match rules.iter_mut().find(|known| known.is_same_as(&rule)) {
+                    // A cap and its balance go together or not at all.
+                    Some(known) if known.overage_role() != rule.overage_role() => return None,
                     Some(known) if known.is_looser_than(&rule) => *known = rule,
                     Some(_) => {}
                     None => rules.push(rule),
                 }
             }
         }
-        let Self { plan, meter_units, .. } = (**routes[0].0).clone();
-        Some(Self { id: None, ..Self::new(rules, plan, meter_units).ok()? })
+        if rules.iter().filter(|rule| rule.has_overage).count() > 1 {
+            return None;
+        }
+        let Self { plan, metered_units, .. } = (**routes[0].0).clone();
+        Some(Self { id: None, ..Self::new(rules, plan, metered_units).ok()? })
     }
 
     /// Returns these limits for a request whose key may stand for no route at all.
@@ -87,6 +101,27 @@ impl RuleSet {
         Self { rules: self.rules.iter().map(refunded).collect(), id: None, ..self.clone() }
     }
 
+    /// Returns those of these limits that `other` does not have.
+    #[cold]
+    pub(super) fn without(&self, other: &Self) -> Self {
+        let has = |rule: &Rule| other.rules.iter().any(|known| known.is_same_as(rule));
+        let is_paid = self.rules.iter().any(|rule| rule.overage_role() != [false; 2] && has(rule));
+        let is_left = |rule: &&Rule| !has(rule) && (!is_paid || rule.overage_role() == [false; 2]);
+        Self {
+            rules: self.rules.iter().filter(is_left).cloned().collect(),
+            id: None,
+            ..self.clone()
+        }
+    }
+
+    /// Lets the meter of a request that keeps no ledger know that it is no mistake.
+    #[inline]
+    pub(crate) fn vouch_for_meter(self: &Arc<Self>, extensions: &mut Extensions) {
+        if !self.metered_units.is_empty() {
+            extensions.get_or_insert_with(Meter::unconnected).connect(self, None, None);
+        }
+    }
+
     /// Whether any of the limits can refuse.
     pub(crate) fn is_enforced(&self) -> bool {
         self.rules.iter().any(|rule| !rule.is_shadow)
@@ -94,6 +129,10 @@ impl RuleSet {
 }
 
 impl Rule {
+    fn overage_role(&self) -> [bool; 2] {
+        [self.has_overage, self.is_overage]
+    }
+
     fn is_looser_than(&self, other: &Self) -> bool {
         (self.is_shadow, self.algorithm.count()) > (other.is_shadow, other.algorithm.count())
     }

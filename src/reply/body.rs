@@ -11,6 +11,8 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
+use crate::util::unwind::DropOnPanic;
+
 /// Work that outlasts the response head. It is dropped when the body ends, fails or is dropped.
 pub(crate) trait BodyGuard: Send + Sync {
     /// Is called before each frame goes out, and before the end. If it returns trailers, they end
@@ -76,7 +78,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 _ => None,
             });
         };
-        let frame = ready!(body.as_mut().poll_frame(cx));
+        let frame = ready!(DropOnPanic::during(this.extra, || body.as_mut().poll_frame(cx)));
         if let Some(Extra::Guard(guard)) = this.extra.as_deref_mut() {
             let last = frame.as_ref().and_then(|frame| frame.as_ref().ok());
             if let Some(trailers) = guard.on_frame(last.and_then(Frame::trailers_ref)) {
@@ -84,8 +86,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 *this.extra = None;
                 return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
             }
-            // Before the last bytes go out, so that the caller's next request finds it all settled.
+            // Before the last bytes go out, so that the caller's next request finds it all settled. The
+            // inner body goes too, since it may hold a meter.
             if !last.is_some_and(Frame::is_data) || body.is_end_stream() {
+                this.inner.set(None);
                 *this.extra = None;
             }
         }

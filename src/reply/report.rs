@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    limit::{Class, Fit},
+    limit::{Class, Fit, MAX_COUNT, Usage},
     limiter::Allowance,
     store::types::{Charge, Decision, Rule},
     util::time::Micros,
@@ -36,15 +36,34 @@ impl Decision {
     pub(crate) fn tightest(&self, rules: &[Rule]) -> Option<usize> {
         let is_reported = |&limit: &usize| {
             let rule = &rules[limit];
-            rule.is_in_header_unit && !rule.is_shadow && rule.class != Class::Concurrency
+            rule.is_in_header_unit
+                && !rule.is_shadow
+                && !rule.is_overage
+                && rule.class != Class::Concurrency
         };
         let tightest = || {
-            (0..self.usage.len()).filter(is_reported).min_by_key(|&limit| self.usage[limit].room())
+            (0..self.usage.len())
+                .filter(is_reported)
+                .min_by_key(|&limit| self.reported(rules, limit).room())
         };
         self.denied
             .map(|denied| denied.limit)
             .filter(|&limit| rules[limit].is_in_header_unit)
             .or_else(tightest)
+    }
+
+    /// Returns the usage to tell a caller of. To a caller, a cap and the balance behind it are one limit.
+    #[inline]
+    pub(crate) fn reported(&self, rules: &[Rule], limit: usize) -> Usage {
+        let Rule { has_overage, is_overage, .. } = rules[limit];
+        if !has_overage && !is_overage {
+            return self.usage[limit];
+        }
+        let first = limit - usize::from(is_overage);
+        let (cap, balance) = (self.usage[first], self.usage[first + 1]);
+        let capacity = (cap.capacity + balance.capacity).min(MAX_COUNT);
+        let remaining = (cap.remaining() + balance.remaining()).min(capacity);
+        Usage { capacity, used: capacity - remaining, ..cap }
     }
 
     /// Returns `None` where waiting cannot help.

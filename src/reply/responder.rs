@@ -47,6 +47,12 @@ impl Responder {
         }))
     }
 
+    /// Is for a refusal that belongs to no Layer.
+    pub(crate) fn plain() -> Arc<Self> {
+        let (headers, custom_headers, replies) = Default::default();
+        Self::new(None, headers, custom_headers, replies).expect("the defaults are valid")
+    }
+
     /// Refuses for a reason that is no limit's.
     pub(crate) fn refuse(
         self: &Arc<Self>,

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use self::LayerBackend::*;
 #[cfg(feature = "redis")]
 use super::remote::RemoteLayer;
-use super::{Memory, MemoryStore, Store};
+use super::{Memory, MemoryStore, Store, StoredName};
 use crate::{
     error::{BuildError, StoreError, TopUpError, checked_name},
     key::ClientAddr,
-    limit::{Access, Change, FailureRule, Usage},
+    limit::{Access, Change, FailureRule, Transfer},
     store::types::{
-        Address, Adjustment, Answer, Charge, Decision, Lookup, RecordKind, Rule, TopUp, Wait,
+        Address, Answer, Charge, Decision, Lookup, RecordKind, Rule, Settlement, Statement, TopUp,
+        Wait,
     },
     util::{
         clock::{Clock, ManualClock},
@@ -104,11 +103,36 @@ impl LayerStore {
     }
 
     /// It cannot wait, since it is called from `Drop`. What is asked of the key next sees its effect.
-    pub(crate) fn adjust(&self, rules: &Arc<[Rule]>, charge: &Charge, adjustments: &[Adjustment]) {
+    pub(crate) fn settle(&self, rules: &Arc<[Rule]>, charge: &Charge, settlement: Settlement<'_>) {
         match &self.backend {
-            Local(memory) => memory.adjust(rules, charge, adjustments),
+            Local(_) if settlement.adjustments.is_empty() => {}
+            Local(memory) => memory.settle(rules, charge, settlement),
             #[cfg(feature = "redis")]
-            Remote(remote) => remote.adjust(rules, charge, adjustments),
+            Remote(remote) => remote.settle(rules, charge, settlement),
+        }
+    }
+
+    /// Whether each charge waits for a round trip.
+    pub(crate) fn is_remote(&self) -> bool {
+        !matches!(self.backend, Local(_))
+    }
+
+    /// Has a remote store's thread do `job` in a second. It must not block.
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
+    pub(crate) fn in_a_second(&self, job: impl FnOnce() + Send + 'static) {
+        #[cfg(feature = "redis")]
+        if let Remote(remote) = &self.backend {
+            remote.remote.link.in_a_second(Box::new(job));
+        }
+    }
+
+    /// Takes in where a new policy keeps money, or says why that looks like a mistake. A remote
+    /// store may find that out only later, and then refuses caps and credits.
+    pub(crate) fn declare(&self, names: Vec<StoredName>) -> Result<(), String> {
+        match &self.backend {
+            Local(memory) => memory.names.declare(&self.id, &names),
+            #[cfg(feature = "redis")]
+            Remote(remote) => remote.declare(names),
         }
     }
 
@@ -116,7 +140,7 @@ impl LayerStore {
         &self,
         rules: &Arc<[Rule]>,
         charge: &Charge,
-    ) -> Result<SmallVec<[Usage; 2]>, StoreError> {
+    ) -> Result<Vec<Statement>, StoreError> {
         match &self.backend {
             Local(memory) => Ok(memory.usage(rules, charge)),
             #[cfg(feature = "redis")]
@@ -134,26 +158,28 @@ impl LayerStore {
             #[cfg(feature = "redis")]
             Remote(remote) => return remote.reset(rules, charge).await,
         }
-        self.store.flush().await
+        self.store.persist().await
     }
 
-    /// Adds the charge's cost to the balance under the one rule, unless it has had the top-up `id`.
-    pub(crate) async fn top_up(
+    /// Moves the balance under the one rule by the charge's cost, unless it has had this `id` before.
+    pub(crate) async fn transfer(
         &self,
         rules: &Arc<[Rule]>,
         charge: &Charge,
+        transfer: Transfer,
         id: &str,
     ) -> Result<TopUp, TopUpError> {
         // An id holds for the whole Layer, so that a retry after a change of plan adds nothing either.
-        let receipt = self.digest(b'i', id);
+        // A chargeback may have the id of its payment.
+        let receipt = self.digest(if transfer == Transfer::TopUp { b'i' } else { b'd' }, id);
         let top_up = match &self.backend {
             Local(memory) => {
-                memory.top_up(rules, charge, receipt.marked(RecordKind::TopUp as u8))?
+                memory.transfer(rules, charge, transfer, receipt.marked(RecordKind::TopUp as u8))?
             }
             #[cfg(feature = "redis")]
-            Remote(remote) => return remote.top_up(rules, charge, receipt).await,
+            Remote(remote) => return remote.transfer(rules, charge, transfer, receipt).await,
         };
-        self.store.flush().await?;
+        self.store.persist().await?;
         Ok(top_up)
     }
 
@@ -209,7 +235,7 @@ impl LayerStore {
                 return remote.order(address, rule, now, Some(change)).await.map(drop);
             }
         }
-        self.store.flush().await
+        self.store.persist().await
     }
 
     /// Changing a record logs nothing, since the lockout holds a lock meanwhile. This does.

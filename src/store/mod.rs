@@ -4,6 +4,7 @@
 mod file;
 mod layer;
 mod memory;
+mod names;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "redis")]
@@ -17,9 +18,12 @@ use std::{
 
 #[cfg(feature = "persist")]
 pub use self::file::FileStore;
-pub(crate) use self::layer::{LayerStore, StoreConfig};
 use self::memory::Memory;
 pub use self::memory::{MemoryStore, StoreStats};
+pub(crate) use self::{
+    layer::{LayerStore, StoreConfig},
+    names::StoredName,
+};
 #[cfg(feature = "redis")]
 pub use self::{redis::RedisStore, remote::Outage};
 use crate::{
@@ -74,7 +78,8 @@ impl Store {
     }
 
     /// Waits for a Redis store's first attempt to connect, and says why if it is not connected now.
-    /// Other stores are always ready.
+    /// It also fails if a Layer that has been built [renames](crate::Credits::stored_as) a cap or a
+    /// balance by mistake. Other stores are always ready.
     ///
     /// Nothing needs to wait for this. It is for catching a wrong address or password at start-up,
     /// and for health checks.
@@ -86,7 +91,7 @@ impl Store {
         Ok(())
     }
 
-    /// Waits until all usage so far is in the store's file or in Redis.
+    /// Waits until all usage so far is in the store's file or in Redis, and its events have been sent.
     ///
     /// Dropping the last clone of a store does the same. Call this before exiting if one may
     /// still be alive, in a static or a task.
@@ -94,10 +99,19 @@ impl Store {
         match &self.0.backend {
             Backend::Memory => Ok(()),
             #[cfg(feature = "persist")]
-            Backend::File(file) => file.flush().await,
+            Backend::File(file) => file.write(file::Extent::Everything).await,
             #[cfg(feature = "redis")]
-            Backend::Remote(redis) => started(redis)?.remote.link.flush().await,
+            Backend::Remote(redis) => started(redis)?.remote.flush().await,
         }
+    }
+
+    /// Waits until a local store's file, if it has one, has every cap, balance and lock.
+    async fn persist(&self) -> Result<(), StoreError> {
+        #[cfg(feature = "persist")]
+        if let Backend::File(file) = &self.0.backend {
+            return file.write(file::Extent::Durable).await;
+        }
+        Ok(())
     }
 
     fn new(memory: Arc<Memory>, digester: Digester, backend: Backend) -> Self {

@@ -6,11 +6,11 @@ use smallvec::SmallVec;
 
 use crate::{
     key::ClientAddr,
-    limit::{Algorithm, Class, Fit, MAX_COUNT, Moment, Shape, Usage},
+    limit::{Algorithm, Class, Fit, MAX_COUNT, Moment, Shape, Spending, Usage},
     util::{digest::KeyDigest, metrics::Decisions, statuses::Statuses},
 };
 
-/// A limit whose settings have been checked. A store reads only the first six fields.
+/// A limit whose settings have been checked. A store reads only the first group of fields.
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
     /// Keeps this limit's state apart from that of other limits and Layers.
@@ -18,9 +18,14 @@ pub(crate) struct Rule {
     pub(crate) algorithm: Algorithm,
     pub(crate) class: Class,
     pub(crate) is_shadow: bool,
-    pub(crate) name: Arc<str>,
+    /// Whether it is a cap whose next rule, a balance, takes what it has no room for.
+    pub(crate) has_overage: bool,
+    /// Whether it is that balance. A charge gives it no cost, since only the store can work that out.
+    pub(crate) is_overage: bool,
+    pub(crate) stored_name: Arc<str>,
     pub(crate) shape: Shape,
 
+    pub(crate) name: Arc<str>,
     /// A bit for the position of each scope that it counts apart for.
     pub(crate) scopes: u32,
     /// The position and name of its unit, unless that is requests.
@@ -76,8 +81,8 @@ pub(crate) struct Decision {
     pub(crate) shadow_hits: Vec<Denied>,
     /// One for each rule. An admission has none if it was not asked for, or is not known.
     pub(crate) usage: SmallVec<[Usage; 2]>,
-    /// The store is out of reach and has taken nothing, so there is nothing for it to give back.
-    pub(crate) is_on_trust: bool,
+    /// How much of a cap's cost was taken from the balance behind it.
+    pub(crate) overage: u64,
 }
 
 /// A limit that refuses a charge.
@@ -88,15 +93,35 @@ pub(crate) struct Denied {
     pub(crate) fit: Fit,
 }
 
-/// A change to what one limit has taken of a [`Charge`].
+/// Gives back some of what a [`Charge`] took under one limit, and takes some for good.
+///
+/// Caps and credits keep the two apart, and what they have spent never goes down. Other limits have
+/// one count, which changes by the difference.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Adjustment {
-    /// Takes more now, even past the limit. `stamp` is that of the admission.
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
-    Charge { limit: usize, units: u64, stamp: Moment },
-    /// Gives back some of what was taken at `stamp`.
-    Refund { limit: usize, units: u64, stamp: Moment },
+pub(crate) struct Adjustment {
+    pub(crate) limit: usize,
+    /// When the units were taken. Its date also says which of a cap's periods is spent from.
+    pub(crate) stamp: Moment,
+    pub(crate) released: u64,
+    /// This is taken even past the limit.
+    pub(crate) spent: u64,
 }
+
+/// The adjustments that one request makes in one step.
+#[derive(Clone, Copy)]
+pub(crate) struct Settlement<'a> {
+    pub(crate) adjustments: &'a [Adjustment],
+    pub(crate) listener: Option<&'a Listener>,
+    /// Whether more will follow, so that a remote store may gather them for a moment.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
+    pub(crate) can_wait: bool,
+}
+
+/// Hears what a request has spent under the limit at a position. It must be called with no lock held.
+pub(crate) type Listener = Arc<dyn Fn(usize, Spending) + Send + Sync>;
+
+/// How a key stands under one limit, and for a cap, what it spent in the period before.
+pub(crate) type Statement = (Usage, Option<u64>);
 
 /// A client's address, after its digest.
 pub(crate) type Address = (KeyDigest, ClientAddr);
@@ -120,13 +145,13 @@ pub(crate) enum Answer<T> {
 
 pub(crate) type Wait<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
-/// The outcome of [`Limiter::top_up`](crate::Limiter::top_up).
+/// The outcome of [`Limiter::top_up`](crate::Limiter::top_up) or [`debit`](crate::Limiter::debit).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TopUp {
-    /// False if the key has had a top-up with this id before, so that nothing was added.
+    /// False if the key has had one with this id before, so that nothing was changed.
     pub is_new: bool,
-    /// The balance now. It is negative if an overdraft is not yet paid off.
+    /// The balance now, less what requests in progress have set aside. A debt is negative.
     pub balance: i64,
 }
 
@@ -154,6 +179,11 @@ impl RecordKind {
 impl Rule {
     pub(crate) fn unit_name(&self) -> Option<&str> {
         self.unit.as_ref().map(|(_, name)| &**name)
+    }
+
+    /// Whether a meter in `unit` speaks to it.
+    pub(crate) fn meters(&self, unit: Option<&str>) -> bool {
+        self.is_metered && self.unit_name() == unit
     }
 
     /// Whether it shares its usage with `other`.
@@ -189,6 +219,20 @@ impl Charge {
     ) -> impl Iterator<Item = LimitPart<'a>> + Clone {
         (0..rules.len()).map(|limit| self.part(rules, limit))
     }
+
+    /// Returns this charge with the cost of the cap at `limit` divided between the `room` that it has
+    /// and the balance behind it. A limit that pays nothing cannot refuse.
+    pub(crate) fn split(&self, rules: &[Rule], limit: usize, room: u64) -> Self {
+        let cost = self.part(rules, limit).cost.unwrap_or(0);
+        let shares = [cost.min(room), cost.saturating_sub(room)];
+        let part = |(position, part): (usize, LimitPart<'_>)| match shares
+            .get(position.wrapping_sub(limit))
+        {
+            Some(&share) => Part { cost: (share > 0).then_some(share), ..part.to_part() },
+            None => part.to_part(),
+        };
+        Self { parts: Some(self.parts(rules).enumerate().map(part).collect()), ..*self }
+    }
 }
 
 impl LimitPart<'_> {
@@ -207,13 +251,7 @@ impl Decision {
     /// Starts as an admission.
     #[inline]
     pub(crate) fn new(stamp: Moment) -> Self {
-        Self {
-            stamp,
-            denied: None,
-            shadow_hits: Vec::new(),
-            usage: SmallVec::new(),
-            is_on_trust: false,
-        }
+        Self { stamp, denied: None, shadow_hits: Vec::new(), usage: SmallVec::new(), overage: 0 }
     }
 
     /// Takes in one rule's answer, and keeps the worst.
@@ -231,22 +269,31 @@ impl Decision {
     pub(crate) fn has_charged(&self, limit: usize) -> bool {
         self.denied.is_none() && self.shadow_hits.iter().all(|hit| hit.limit != limit)
     }
+
+    /// Returns how much of its cost under `rule` was taken from another.
+    #[inline]
+    pub(crate) fn overage_of(&self, rule: &Rule) -> u64 {
+        if rule.has_overage { self.overage } else { 0 }
+    }
+
+    /// Returns what was taken under the limit at this position, of which `part` is asked.
+    #[inline]
+    pub(crate) fn taken(&self, limit: usize, part: LimitPart<'_>) -> u64 {
+        match part.cost.filter(|_| self.has_charged(limit)) {
+            _ if part.rule.is_overage => self.overage,
+            cost => cost.map_or(0, |cost| cost - self.overage_of(part.rule)),
+        }
+    }
 }
 
 impl Adjustment {
-    pub(crate) fn limit(self) -> usize {
-        let (Self::Charge { limit, .. } | Self::Refund { limit, .. }) = self;
-        limit
+    pub(crate) fn release(limit: usize, stamp: Moment, units: u64) -> Self {
+        Self { limit, stamp, released: units, spent: 0 }
     }
 
-    /// Returns the refunds that give back all that `decision` took of `charge`.
-    #[cfg(feature = "redis")]
-    pub(crate) fn undo(rules: &[Rule], charge: &Charge, decision: &Decision) -> Vec<Self> {
-        let refund = |(limit, part): (usize, LimitPart<'_>)| {
-            let units = part.cost.filter(|_| decision.has_charged(limit))?;
-            Some(Self::Refund { limit, units, stamp: decision.stamp })
-        };
-        charge.parts(rules).enumerate().filter_map(refund).collect()
+    /// Returns how much of what is spent had been set aside, and so is sure of its place in a cap.
+    pub(crate) fn covered(&self) -> u64 {
+        self.spent.min(self.released)
     }
 }
 

@@ -3,29 +3,16 @@
 use std::{
     cell::Cell,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        LazyLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::{self, SyncSender},
-    },
-    thread,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use crate::util::time::{Micros, Tick};
+use crate::util::{
+    time::{Micros, Tick},
+    worker::Worker,
+};
 
-/// The most events that wait for a blocked log. Any more are dropped.
-const BACKLOG: usize = 256;
-
-type Event = Box<dyn FnOnce() + Send>;
-
-/// The thread that writes the events of stores' threads. It starts with the first.
-static WRITER: LazyLock<SyncSender<Event>> = LazyLock::new(|| {
-    let (sender, events) = mpsc::sync_channel::<Event>(BACKLOG);
-    _ = thread::Builder::new()
-        .name("tower-quota-log".into())
-        .spawn(|| events.into_iter().for_each(guard));
-    sender
-});
+/// Writes the events of stores' threads. If the log is blocked, those past the backlog are dropped.
+static WRITER: Worker = Worker::new("tower-quota-log", 256);
 
 thread_local! {
     /// On a store's thread, which every request depends on: whether it has logged anything.
@@ -41,7 +28,7 @@ pub(crate) fn guard(write: impl FnOnce()) {
 pub(crate) fn emit(write: impl FnOnce() + Send + 'static) {
     if STORE_THREAD.get().is_some() {
         STORE_THREAD.set(Some(true));
-        _ = WRITER.try_send(Box::new(write));
+        WRITER.send(Box::new(write));
     } else {
         guard(write);
     }
@@ -53,9 +40,7 @@ pub(crate) fn on_store_thread(work: impl FnOnce()) {
     STORE_THREAD.set(Some(false));
     work();
     if STORE_THREAD.get() == Some(true) {
-        let (written, is_written) = mpsc::channel::<()>();
-        emit(move || drop(written));
-        _ = is_written.recv_timeout(std::time::Duration::from_secs(1));
+        WRITER.wait_a_moment();
     }
 }
 

@@ -10,3 +10,5 @@ pub(crate) mod readiness;
 pub(crate) mod registry;
 pub(crate) mod statuses;
 pub(crate) mod time;
+pub(crate) mod unwind;
+pub(crate) mod worker;

@@ -8,6 +8,7 @@ pub(crate) type Micros = u64;
 pub(crate) const MILLISECOND: Micros = 1_000;
 pub(crate) const SECOND: Micros = 1_000 * MILLISECOND;
 pub(crate) const MINUTE: Micros = 60 * SECOND;
+pub(crate) const HOUR: Micros = 60 * MINUTE;
 pub(crate) const DAY: Micros = 86_400 * SECOND;
 
 /// As good as for ever, and still far enough below 2^53 to add to today's date.

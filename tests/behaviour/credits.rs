@@ -113,7 +113,7 @@ fn top_up_finds_the_balance_by_plan_or_route() {
         Policy::new(free())
             .plan("pro", Plan::new().route("/a", Credits::new()).route("/b", Credits::new())),
     );
-    top_up(&one.plan("free"), "first", 3);
+    top_up(&one, "first", 3);
     assert_eq!(
         (
             passes(&one.plan("pro").route("/a"), "a", 2),
@@ -147,11 +147,11 @@ fn overdraft_without_a_top_up_is_never_forgotten() {
 }
 
 #[test]
-fn balance_can_reach_its_maximum_and_no_refund_takes_it_further() {
+fn balance_can_reach_its_maximum_and_keeps_room_for_a_refund() {
     let limiter = limiter(&ManualClock::new(), Credits::new());
     assert_eq!(top_up(&limiter, "first", MAX_COUNT), (true, MAX_COUNT as i64));
     let permit = at_once(limiter.check("a")).unwrap();
-    top_up(&limiter, "second", 1);
+    assert_eq!(at_once(limiter.top_up("a", "second", 1)), Err(TopUpError::TooLarge));
     permit.finish(StatusCode::BAD_GATEWAY);
     assert_eq!(at_once(limiter.usage("a")).unwrap()[0].remaining(), MAX_COUNT);
 }

@@ -57,9 +57,17 @@ async fn write_usage(path: &Path) {
 }
 
 async fn assert_has_the_usage(path: &Path) {
+    assert_has(path, 1).await;
+}
+
+/// `windows` is 1 if the file has the windows too, and 0 if it is from a version that kept none.
+async fn assert_has(path: &Path, windows: u64) {
     let (store, clock) = (open(path), restarted(MINUTE));
     let (limiter, guard) = (paid(&store, &clock), guard(&store, &clock));
-    assert_eq!((used(&limiter, KEY), used(&limiter, "7")), (vec![30, 30, 0, 0], vec![2, 2, 0, 0]));
+    assert_eq!(
+        (used(&limiter, KEY), used(&limiter, "7")),
+        (vec![30, 30, 30 * windows, 0], vec![2, 2, 2 * windows, 0])
+    );
     let repeated = limiter.top_up(KEY, "invoice-1", 100).await.unwrap();
     assert_eq!((repeated.is_new, repeated.balance), (false, 70));
 
@@ -88,7 +96,11 @@ async fn file_of_format_1_opens_whole() {
     let packed = include_bytes!("fixtures/usage-format-1.db.gz");
     let mut file = fs::File::create(file_in(&folder)).unwrap();
     std::io::copy(&mut flate2::read::GzDecoder::new(&packed[..]), &mut file).unwrap();
-    assert_has_the_usage(&file_in(&folder)).await;
+    for _ in 0..2 {
+        assert_has(&file_in(&folder), 0).await;
+    }
+    let limiter = paid(&open(&file_in(&folder)), &restarted(31 * DAY));
+    assert_eq!(limiter.usage(KEY).await.unwrap()[0].previous_used(), Some(30));
 }
 
 #[tokio::test]
@@ -151,7 +163,7 @@ async fn smaller_store_and_layers_that_are_gone_lose_nothing() {
 
     let store =
         FileStore::open(file_in(&folder)).unwrap().memory(MemoryStore::new().max_keys(1)).into();
-    assert_eq!(used(&paid(&store, &restarted(MINUTE)), KEY), [30, 30, 0, 0]);
+    assert_eq!(used(&paid(&store, &restarted(MINUTE)), KEY), [30, 30, 30, 0]);
 }
 
 #[tokio::test]

@@ -163,7 +163,7 @@ fn balance_for_each_value_is_topped_up_only_by_naming_the_value() {
     let limiter = layer([Credits::new().each("user").into()]).limiter();
     let error = at_once(limiter.top_up("a", "first", 2)).unwrap_err();
     assert!(
-        matches!(error, TopUpError::Store(_)) && error.to_string().contains("\"user\""),
+        matches!(error, TopUpError::InvalidInput(_)) && error.to_string().contains("\"user\""),
         "{error}"
     );
     assert!(at_once(limiter.scope("user", "").top_up("a", "first", 2)).is_err());

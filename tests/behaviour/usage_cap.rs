@@ -75,7 +75,8 @@ fn billing_day_can_differ_by_key_and_changing_it_mints_nothing() {
     assert_eq!(days_to_wait(keyed("handle")), 4);
 
     clock.advance(2 * DAY);
-    assert_eq!(days_to_wait(keyed("own").extension(2_u8)), 17);
+    assert_eq!(days_to_wait(keyed("own").extension(2_u8)), 30);
+    assert_eq!((days_to_wait(keyed("own")), used(&layer.limiter(), "own")), (30, vec![1]));
 }
 
 #[test]

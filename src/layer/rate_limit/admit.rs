@@ -12,8 +12,11 @@ use crate::{
     },
     layer::future::{Pending, Step},
     limit::Moment,
-    limiter::{Admitted, Allowance, CompiledPolicy, Engine, Inputs, PlanRules, RuleSet},
-    reply::{Caller, Cause},
+    limiter::{
+        Account, Admitted, Allowance, CompiledPolicy, Ending, Engine, Inputs, Meter, PlanRules,
+        RuleSet,
+    },
+    reply::{Caller, Cause, Refusal},
     store::types::{Charge, Decision, Wait},
     util::digest::KeyDigest,
 };
@@ -59,19 +62,30 @@ impl RateLimit {
     #[inline(always)]
     pub(super) fn admit<B>(self: &Arc<Self>, request: &mut Request<B>) -> Step<Charged> {
         let Self { engine, options, .. } = &**self;
+        macro_rules! unidentified {
+            ($reason:expr) => {{
+                let refusal = self.refuse_unidentified($reason, RequestHead::of(request));
+                refusal.map_or_else(|| self.let_pass(request), Step::Refuse)
+            }};
+        }
         let now = engine.store.clock.now();
         let key = match self.identify(RequestHead::of(request)) {
             Ok(Some(key)) => key,
-            Ok(None) => return Step::Forward(None),
-            Err(reason) => return self.refuse_unidentified(reason, RequestHead::of(request)),
+            Ok(None) => return self.let_pass(request),
+            Err(reason) => return unidentified!(reason),
         };
         let policy = &engine.policy.get();
         let head = RequestHead::of(request);
         let Some(mut set) = self.plan(policy, head).rules(|| Some(Endpoint::of(head))) else {
-            return self.refuse_unidentified(NoKey::AmbiguousPath, head);
+            return unidentified!(NoKey::AmbiguousPath);
         };
-        if set.rules.is_empty() && set.meter_units.is_none() {
-            return Step::Forward(None);
+        if set.has_money
+            && let Some(rest) = engine.not_yet_charged(&set, key, head.extensions())
+        {
+            set = Cow::Owned(Arc::new(rest));
+        }
+        if set.rules.is_empty() {
+            return self.let_pass(request);
         }
         if options.has_axum_route && is_nested(head) {
             set = Cow::Owned(Arc::new(set.refunded_on_404()));
@@ -80,7 +94,7 @@ impl RateLimit {
         let billing_day = options.billing_day.as_ref().and_then(|day| day(head));
         let charge = match engine.parts(policy, &set.rules, (key, cost), &(&**self, head)) {
             Ok(parts) => Charge { key, cost, now: Moment::new(now, billing_day), parts },
-            Err(reason) => return self.refuse_unidentified(reason, head),
+            Err(reason) => return unidentified!(reason),
         };
         let mut decision = Decision::new(Moment::new(now, billing_day));
         match engine.charge(&set, &charge, options.wants_usage, &mut decision) {
@@ -124,16 +138,27 @@ impl RateLimit {
         }
         let keeps_charge = options.keeps_charge;
         if let Some(id) = set.id.filter(|_| !engine.responder.needs_report()) {
+            set.vouch_for_meter(extensions);
             let trio = engine.responder.headers.trio_on_admission(&set.rules, decision);
             let admitted = engine.admit_finally(set, id, charge, decision);
             return Step::Forward(Some(Charged { admitted, trio, keeps_charge }));
         }
-        let caller = || self.caller(RequestHead::of(request), Some(charge.key));
-        let ledger = engine.open_ledger(set, charge, decision, &caller);
-        if ledger.has_meter() {
-            ledger.connect(request.extensions_mut().get_or_insert_default());
+        let head = RequestHead::of(request);
+        let listener = engine.listener(set, || self.account(set, head));
+        let caller = || self.caller(head, Some(charge.key));
+        let ledger = engine.open_ledger(set, (charge, decision), &caller, listener);
+        ledger.set_ending(Ending::HungUp);
+        if set.has_money || !set.metered_units.is_empty() {
+            ledger.connect(request.extensions_mut().get_or_insert_with(Meter::unconnected));
         }
         Step::Forward(Some(Charged { admitted: Admitted::Open(ledger), trio: None, keeps_charge }))
+    }
+
+    /// Forwards a request that is held to no limit.
+    #[inline(never)]
+    fn let_pass<B>(&self, request: &mut Request<B>) -> Step<Charged> {
+        self.engine.policy.get().any_set().vouch_for_meter(request.extensions_mut());
+        Step::Forward(None)
     }
 
     /// Returns `None` if the request is exempt.
@@ -164,7 +189,7 @@ impl RateLimit {
 
     /// A request that no limit could refuse is not refused for its key either.
     #[cold]
-    fn refuse_unidentified(&self, reason: NoKey<'_>, request: RequestHead<'_>) -> Step<Charged> {
+    fn refuse_unidentified(&self, reason: NoKey<'_>, request: RequestHead<'_>) -> Option<Refusal> {
         let policy = self.engine.policy.get();
         let plan = self.plan(&policy, request);
         let (has_limits, is_enforced) = match plan.rules(|| Some(Endpoint::of(request))) {
@@ -182,15 +207,19 @@ impl RateLimit {
             NoKey::AmbiguousPath => Cause::AmbiguousPath,
             NoKey::Absent | NoKey::Conflict => Cause::ConflictingCredentials,
         };
-        if !is_enforced {
-            return Step::Forward(None);
-        }
-        Step::Refuse(responder.refuse(
-            cause,
-            None,
-            self.caller(request, None),
-            self.engine.now(None).tick,
-        ))
+        let now = self.engine.now(None).tick;
+        is_enforced.then(|| responder.refuse(cause, None, self.caller(request, None), now))
+    }
+
+    fn account(&self, set: &RuleSet, request: RequestHead<'_>) -> Account {
+        let text =
+            |source: &Source| source.with_value(request, |it| it.to_text()).unwrap_or_default();
+        let policy = self.engine.policy.get();
+        let scopes = policy.dimensions.scopes_of_money(&set.rules);
+        (
+            text(&self.key),
+            scopes.map(|(at, name)| (Arc::clone(name), text(&self.scopes[at]))).collect(),
+        )
     }
 
     fn caller(&self, request: RequestHead<'_>, key: Option<KeyDigest>) -> Caller {

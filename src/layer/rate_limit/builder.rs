@@ -7,7 +7,7 @@ use crate::{
     error::BuildError,
     key::{ClientIp, Exemptions, Key, RequestHead, Source},
     limit::Limit,
-    limiter::{Allowance, Dimensions, KeyOptions, Policy, Settings, shared_settings},
+    limiter::{Allowance, Dimensions, KeyOptions, Policy, Settings, UsageEvent, shared_settings},
     reply::{Headers, Replies},
     store::Store,
     util::clock::ManualClock,

@@ -52,6 +52,9 @@ impl OnResponse for Charged {
             _ => Ending::Unknown,
         };
         ledger.set_ending(ending);
+        let goes_on =
+            !is_from_layer && !has_ended && (ending == Ending::Unknown || ledger.outlasts_status());
+        ledger.on_head(goes_on);
 
         let responder = ledger.responder();
         match refusal.map(|refusal| refusal.is_from(responder) && refusal.limit_name().is_some()) {
@@ -59,8 +62,7 @@ impl OnResponse for Charged {
             Some(false) => responder.write_around_refusal(&ledger.report(), response.headers_mut()),
             None => responder.write_on_admission(|| ledger.report(), response.headers_mut()),
         }
-        let goes_on = ending == Ending::Unknown || ledger.outlasts_status();
-        Ok((goes_on && !is_from_layer && !has_ended).then(|| Guard::new(ledger)))
+        Ok(goes_on.then(|| Guard::new(ledger)))
     }
 
     #[cold]

@@ -89,6 +89,11 @@ impl Log {
         self.units += units;
     }
 
+    #[cfg(feature = "persist")]
+    pub(super) fn batches(&self) -> impl Iterator<Item = (Tick, u64)> {
+        self.blocks.iter().flat_map(Block::batches).map(|(batch, _)| (batch.at, batch.units))
+    }
+
     /// The time of the batch that holds the `nth` unit, counting from one.
     #[inline]
     pub(super) fn time_of_unit(&self, nth: u64) -> Option<Tick> {

@@ -194,6 +194,26 @@ impl Hits {
         hits
     }
 
+    /// Returns the time and the units of each batch, oldest first.
+    #[cfg(feature = "persist")]
+    pub(crate) fn batches(&self) -> impl Iterator<Item = (Tick, u64)> {
+        let OpenBatch { last, units, .. } = self.open();
+        self.closed().into_iter().flat_map(Log::batches).chain([(last, units)])
+    }
+
+    /// Adds a batch that was saved.
+    #[cfg(feature = "persist")]
+    pub(crate) fn push_saved(&mut self, at: Tick, units: u64) {
+        let OpenBatch { last, units: earlier, .. } = self.open();
+        let mut open = OpenBatch { last: at.max(last), units: add_units(0, units), span: 0 };
+        if at <= last {
+            open.units = add_units(earlier, units);
+        } else if earlier > 0 {
+            self.spread().closed.push(last, earlier);
+        }
+        self.set_open(open);
+    }
+
     pub(crate) fn can_coarsen(&self) -> bool {
         self.closed().is_some_and(|log| log.heap_bytes() > 0)
     }

@@ -25,6 +25,8 @@ struct Fields {
     time_zone: Option<String>,
     billing_day: Option<u8>,
     name: Option<String>,
+    stored_as: Option<String>,
+    then: Option<Box<Limit>>,
     #[serde(default)]
     each: Scopes,
     unit: Option<String>,
@@ -104,8 +106,10 @@ impl Fields {
         }
         macro_rules! named {
             ($limit:expr) => {{
-                let limit =
-                    self.each.take().fold(with!($limit, name), |limit, scope| limit.each(scope));
+                let limit = self
+                    .each
+                    .take()
+                    .fold(with!($limit, name, stored_as), |limit, scope| limit.each(scope));
                 Limit::from(if self.shadow { limit.shadow() } else { limit })
             }};
         }
@@ -118,6 +122,15 @@ impl Fields {
                 named!(if self.metered.take() == Some(true) { limit.metered() } else { limit })
             }};
         }
+        macro_rules! cap {
+            ($cap:expr) => {
+                match self.then.take().map(|then| then.into_credits()) {
+                    Some(None) => return Err("`then` must be of the kind \"credits\"".into()),
+                    Some(Some(credits)) => costed!($cap.then(credits)),
+                    None => costed!($cap),
+                }
+            };
+        }
         let limit = match self.kind {
             Kind::SlidingWindow => costed!(SlidingWindow::new(need!(count), need!(per).0)),
             Kind::TokenBucket => {
@@ -125,9 +138,9 @@ impl Fields {
             }
             Kind::FixedWindow => costed!(FixedWindow::new(need!(count), need!(per).0)),
             Kind::Concurrency => named!(Concurrency::new(need!(count))),
-            Kind::DailyCap => costed!(with!(UsageCap::daily(need!(count)), time_zone)),
+            Kind::DailyCap => cap!(with!(UsageCap::daily(need!(count)), time_zone)),
             Kind::MonthlyCap => {
-                costed!(with!(UsageCap::monthly(need!(count)), time_zone, billing_day))
+                cap!(with!(UsageCap::monthly(need!(count)), time_zone, billing_day))
             }
             Kind::Credits => costed!(Credits::new()),
         };
@@ -138,6 +151,7 @@ impl Fields {
             ("burst", self.burst.is_some()),
             ("time_zone", self.time_zone.is_some()),
             ("billing_day", self.billing_day.is_some()),
+            ("then", self.then.is_some()),
             ("unit", self.unit.is_some()),
             ("metered", self.metered.is_some()),
             ("refund_on", self.refund_on.is_some()),

@@ -9,8 +9,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::Report;
 use crate::{
-    limit::{Class, MAX_COUNT, Usage, room},
-    store::types::LimitPart,
+    limit::{Class, MAX_COUNT, room},
+    store::types::{LimitPart, Rule},
     util::time::{micros, whole_seconds},
 };
 
@@ -22,7 +22,7 @@ const MEMBER_LEN: usize = 56;
 
 pub(super) fn write(headers: &mut HeaderMap, report: &Report) {
     let Report { rules, decision, .. } = report;
-    let mut listed = write_policies(headers, report, &decision.usage);
+    let mut listed = write_policies(headers, report, true);
     if listed.is_empty() {
         return;
     }
@@ -30,7 +30,7 @@ pub(super) fn write(headers: &mut HeaderMap, report: &Report) {
     listed.sort_by_key(|&(limit, _)| Some(limit) != tightest);
     let mut list = String::with_capacity(listed.len() * MEMBER_LEN);
     for (limit, name) in listed {
-        let available = decision.usage[limit].remaining();
+        let available = decision.reported(rules, limit).remaining();
         start_member(&mut list, &name);
         _ = match decision.resets_in(limit).map(whole_seconds) {
             Some(reset) => write!(list, ";a={available};w={reset};r={available};t={reset}"),
@@ -50,16 +50,24 @@ pub(super) fn write(headers: &mut HeaderMap, report: &Report) {
 /// added, and the name that it went by. Credits have no quota, and so no policy, without their usage.
 pub(super) fn write_policies<'a>(
     headers: &mut HeaderMap,
-    Report { rules, charge, .. }: &'a Report,
-    usage: &[Usage],
+    Report { rules, charge, decision }: &'a Report,
+    has_usage: bool,
 ) -> Vec<(usize, Cow<'a, str>)> {
     let inner = text(headers, &POLICY);
     let mut list = String::with_capacity(rules.len() * MEMBER_LEN);
     let mut listed = Vec::with_capacity(rules.len());
+    // Of a cap and the balance behind it, the cap stands for both unless the balance has refused.
+    let refuser = decision.denied.map(|denied| denied.limit).filter(|&it| rules[it].is_overage);
+    let is_listed = |rule: &Rule| {
+        !rule.is_shadow && !if refuser.is_some() { rule.has_overage } else { rule.is_overage }
+    };
     for (limit, LimitPart { rule, algorithm, .. }) in
-        charge.parts(rules).enumerate().filter(|(_, part)| !part.rule.is_shadow)
+        charge.parts(rules).enumerate().filter(|(_, part)| is_listed(part.rule))
     {
-        let Some(count) = algorithm.count().or(usage.get(limit).map(|usage| usage.capacity)) else {
+        let count = algorithm.count().filter(|_| !rule.has_overage);
+        let Some(count) =
+            count.or_else(|| has_usage.then(|| decision.reported(rules, limit).capacity))
+        else {
             continue;
         };
         let name = unused_name(&rule.name, [&inner, &list]);

@@ -113,7 +113,7 @@ impl Headers {
 
     pub(super) fn write_policies(self, report: &Report, headers: &mut HeaderMap) {
         if self.is_ietf() {
-            ietf::write_policies(headers, report, &[]);
+            ietf::write_policies(headers, report, false);
         }
     }
 

@@ -58,7 +58,7 @@ impl Trio {
     #[inline]
     pub(super) fn new(names: &'static Names, rules: &[Rule], decision: &Decision) -> Option<Self> {
         let tightest = decision.tightest(rules)?;
-        let usage = decision.usage[tightest];
+        let usage = decision.reported(rules, tightest);
         let reset =
             decision.resets_in(tightest).map(|wait| whole_seconds(decision.stamp.unix + wait));
         Some(Self { names, limit: usage.capacity, remaining: usage.remaining(), reset })

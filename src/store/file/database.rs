@@ -1,31 +1,48 @@
-//! The usage file: a redb database with a table of settings and a table of records.
+//! The usage file: a redb database with tables of settings, records, names and rates.
 
 use std::{
     collections::BTreeMap,
     error::Error,
     fs::{File, TryLockError},
-    io::Read,
+    io::{ErrorKind, Read},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use redb::{
-    Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableError,
-    WriteTransaction,
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+    TableError, WriteTransaction,
     backends::{FileBackend, InMemoryBackend},
 };
+
+use same_file::Handle;
 
 use super::encoding::{FORMAT, decode, encode};
 use crate::{error::StoreError, store::memory::Record, util::digest::KeyDigest};
 
 const SETTINGS: TableDefinition<'_, &str, u64> = TableDefinition::new("tower-quota");
 const RECORDS: TableDefinition<'_, u128, &[u8]> = TableDefinition::new("records");
+/// These two are missing from a file that only version 0.1 has written.
+const NAMES: TableDefinition<'_, &str, ()> = TableDefinition::new("names");
+const RATES: TableDefinition<'_, u64, &[u8]> = TableDefinition::new("rates");
+
+/// A file starts with this until the rest of it is on the disk.
+const UNFINISHED: &[u8] = b"tower-quota: unfinished usage file\n";
 
 const CACHE_BYTES: usize = 64 << 20;
 
 type Failure = Box<dyn Error>;
 
-/// What to write under each id; `None` deletes it. In order, which the database takes fastest.
-pub(super) type Changes = BTreeMap<u128, Option<Record>>;
+/// What is yet to be written.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// `None` deletes a record. They are in order, which the database takes fastest.
+    pub(super) records: BTreeMap<u128, Option<Record>>,
+    pub(super) names: Vec<String>,
+}
+
+/// The shards of a snapshot of windows and buckets.
+pub(super) type Rates<'a> = &'a mut dyn Iterator<Item = Vec<u8>>;
 
 pub(super) struct UsageFile {
     path: PathBuf,
@@ -37,7 +54,22 @@ pub(super) struct UsageFile {
 
 pub(super) struct Contents {
     pub(super) salt: [u8; 8],
-    pub(super) records: Vec<(KeyDigest, Record)>,
+    /// Each record's id, length and bytes. Decoded, a million accounts would take a gigabyte more.
+    records: Vec<u8>,
+    pub(super) names: Vec<String>,
+    pub(super) rates: Vec<Vec<u8>>,
+}
+
+impl Contents {
+    pub(super) fn records(&self) -> impl Iterator<Item = (KeyDigest, Record)> {
+        let mut rest = &self.records[..];
+        std::iter::from_fn(move || {
+            let (&[ref id @ .., length], after) = rest.split_first_chunk::<17>()?;
+            let (id, bytes) = (digest(u128::from_le_bytes(*id)), &after[..length.into()]);
+            rest = &after[length.into()..];
+            Some((id, decode(id, bytes)?))
+        })
+    }
 }
 
 impl UsageFile {
@@ -48,10 +80,11 @@ impl UsageFile {
     }
 
     fn try_open(path: &Path) -> Result<(Self, Contents), Failure> {
-        let mut locked = lock(path)?;
-        let path = path.canonicalize()?;
-        if locked.metadata()?.len() == 0 {
-            locked = create(&path)?;
+        let (locked, path) = (lock(path)?, path.canonicalize()?);
+        let mut start = Vec::new();
+        (&locked).take(UNFINISHED.len() as u64).read_to_end(&mut start)?;
+        if start.is_empty() || start == UNFINISHED {
+            create(&locked, &path)?;
         }
         // Opening a database writes to it, so a copy is judged first.
         let contents = read(&copy_of(&locked)?)?;
@@ -64,18 +97,22 @@ impl UsageFile {
     }
 
     /// Writes all of `changes` or none, and returns once they are on the disk.
-    pub(super) fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
-        self.try_write(changes).map_err(|cause| {
+    pub(super) fn write(
+        &mut self,
+        changes: &Changes,
+        rates: Option<Rates<'_>>,
+    ) -> Result<(), StoreError> {
+        self.try_write(changes, rates).map_err(|cause| {
             StoreError::new(format!("cannot write usage file {}: {cause}", self.path.display()))
         })
     }
 
-    fn try_write(&mut self, changes: &Changes) -> Result<(), Failure> {
+    fn try_write(&mut self, changes: &Changes, rates: Option<Rates<'_>>) -> Result<(), Failure> {
         let database = self.database.take().map_or_else(|| database_in(&self.locked), Ok)?;
         let transaction = begin(&database)?;
         let mut records = transaction.open_table(RECORDS)?;
         let mut bytes = Vec::new();
-        for (id, &change) in changes {
+        for (id, &change) in &changes.records {
             if let Some(record) = change {
                 bytes.clear();
                 encode(record, &mut bytes);
@@ -85,9 +122,25 @@ impl UsageFile {
             }
         }
         drop(records);
+        for name in &changes.names {
+            transaction.open_table(NAMES)?.insert(&**name, ())?;
+        }
+        if let Some(rates) = rates {
+            transaction.delete_table(RATES)?;
+            for (shard, position) in rates.zip(0..) {
+                transaction.open_table(RATES)?.insert(position, &shard[..])?;
+            }
+        }
         transaction.commit()?;
         self.database = Some(database);
-        Ok(())
+
+        // The system goes on taking writes to a file that no restart could find.
+        let own = Handle::from_file(self.locked.try_clone()?)?;
+        match Handle::from_path(&self.path) {
+            Ok(found) if found == own => Ok(()),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Err("it has been removed, moved or replaced while it was open".into()),
+        }
     }
 }
 
@@ -113,18 +166,11 @@ fn lock(path: &Path) -> Result<File, Failure> {
     }
 }
 
-/// Makes the file beside `path` and then moves it there, so that a crash never leaves half of one.
-fn create(path: &Path) -> Result<File, Failure> {
-    // Another process may have made it between our opening the empty file and locking it.
-    if path.metadata()?.len() > 0 {
-        return lock(path);
-    }
-    let folder = path.parent().unwrap_or(path);
-    let (file, draft) =
-        tempfile::Builder::new().prefix(".usage-draft-").tempfile_in(folder)?.into_parts();
-    file.lock()?;
-    file.set_permissions(path.metadata()?.permissions())?;
-    let database = database_in(&file)?;
+/// Makes the file in place, since a bind-mounted or open one cannot be replaced. Its start is written
+/// last, so that a crash never leaves half of a database.
+fn create(file: &File, path: &Path) -> Result<(), Failure> {
+    let draft = Arc::new(InMemoryBackend::new());
+    let database = Database::builder().create_with_backend(Unlocked(Arc::clone(&draft)))?;
     let transaction = begin(&database)?;
     transaction.open_table(RECORDS)?;
     for (setting, value) in [("format", FORMAT), ("salt", rand::random())] {
@@ -132,15 +178,24 @@ fn create(path: &Path) -> Result<File, Failure> {
     }
     transaction.commit()?;
     database.close()?;
+    let mut bytes = vec![0; draft.len()? as usize];
+    draft.read(0, &mut bytes)?;
 
-    draft.persist(path)?;
-    #[cfg(unix)]
-    File::open(folder)?.sync_all()?;
-    Ok(file)
+    let (start, rest) = bytes.split_at(UNFINISHED.len());
+    let file = FileBackend::new(file.try_clone()?);
+    file.set_len(0)?;
+    for (offset, bytes) in [(0, UNFINISHED), (start.len(), rest), (0, start)] {
+        file.write(offset as u64, bytes)?;
+        file.sync_data()?;
+    }
+    if cfg!(unix) {
+        File::open(path.parent().unwrap_or(path))?.sync_all()?;
+    }
+    Ok(())
 }
 
 fn database_in(file: &File) -> Result<Database, Failure> {
-    let backend = AlreadyLocked(FileBackend::new(file.try_clone()?));
+    let backend = Unlocked(Arc::new(FileBackend::new(file.try_clone()?)));
     Ok(Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?)
 }
 
@@ -183,21 +238,42 @@ fn read(database: &Database) -> Result<Contents, Failure> {
             .into());
         }
     }
-    let mut records = Vec::new();
+    let (salt, mut records) = (setting("salt")?.to_le_bytes(), Vec::new());
     for row in transaction.open_table(RECORDS)?.iter()? {
         let (id, bytes) = row?;
-        let id = KeyDigest { high: (id.value() >> 64) as u64, low: id.value() as u64 };
-        records
-            .push((id, decode(id, bytes.value()).ok_or("it is damaged: a record cannot be read")?));
+        let (id, bytes) = (id.value(), bytes.value());
+        let length = decode(digest(id), bytes).and(u8::try_from(bytes.len()).ok());
+        records.extend(id.to_le_bytes());
+        records.push(length.ok_or("it is damaged: a record cannot be read")?);
+        records.extend_from_slice(bytes);
     }
-    Ok(Contents { salt: setting("salt")?.to_le_bytes(), records })
+    let names = rows(&transaction, NAMES, |name, ()| name.into())?;
+    Ok(Contents { salt, records, names, rates: rows(&transaction, RATES, |_, it| it.into())? })
 }
 
-/// A file without redb's own locks, which it would give up whenever the database closed.
-#[derive(Debug)]
-struct AlreadyLocked(FileBackend);
+/// Reads a table that the file need not have.
+fn rows<K: redb::Key, V: redb::Value, T>(
+    transaction: &ReadTransaction,
+    table: TableDefinition<'_, K, V>,
+    read: impl Fn(K::SelfType<'_>, V::SelfType<'_>) -> T,
+) -> Result<Vec<T>, Failure> {
+    match transaction.open_table(table) {
+        Err(TableError::TableDoesNotExist(_)) => Ok(Vec::new()),
+        table => {
+            table?.iter()?.map(|row| Ok(row.map(|(k, v)| read(k.value(), v.value()))?)).collect()
+        }
+    }
+}
 
-impl StorageBackend for AlreadyLocked {
+fn digest(id: u128) -> KeyDigest {
+    KeyDigest { high: (id >> 64) as u64, low: id as u64 }
+}
+
+/// Storage without redb's own locks, which it would give up whenever the database closed.
+#[derive(Debug)]
+struct Unlocked<B>(Arc<B>);
+
+impl<B: StorageBackend> StorageBackend for Unlocked<B> {
     fn len(&self) -> Result<u64, redb::BackendError> {
         self.0.len()
     }

@@ -1,10 +1,13 @@
 //! A record as bytes: a tag, then unsigned LEB128 numbers, then for a lock its address as text.
 //!
+//! Version 0.1 wrote only the first three numbers of a cap, and ignores the rest. Nothing that is
+//! only held is written, so a crash bills no reservation.
+//!
 //! Files written in this form must open in every later version.
 
 use crate::store::memory::Record;
 use crate::{
-    limit::{Balance, MAX_COUNT, MAX_USED, PeriodUsage},
+    limit::{Arithmetic, Balance, Cap, MAX_COUNT, MAX_USED, PeriodUsage},
     store::types::RecordKind,
     util::digest::KeyDigest,
 };
@@ -26,10 +29,14 @@ pub(super) fn encode(record: Record, bytes: &mut Vec<u8>) {
         bytes.extend_from_slice(text.as_bytes());
     };
     match record {
-        Record::Cap(PeriodUsage { since, used, end_minute }) => {
-            write(CAP, &[since, used, end_minute.into()], "")
+        Record::Cap(PeriodUsage {
+            since, spent, previous, end_minute, closed_minute, day, ..
+        }) => {
+            let numbers =
+                [since, spent, end_minute.into(), previous, closed_minute.into(), day.into()];
+            write(CAP, &numbers, "")
         }
-        Record::Credits(Balance { granted, spent }) => write(CREDITS, &[granted, spent], ""),
+        Record::Credits(Balance { granted, spent, .. }) => write(CREDITS, &[granted, spent], ""),
         Record::TopUp => write(TOP_UP, &[], ""),
         Record::Lock { lockout, address, locked_until, counted_from, expires_at, offences } => {
             let numbers = [
@@ -51,13 +58,21 @@ pub(super) fn decode(id: KeyDigest, bytes: &[u8]) -> Option<Record> {
     let mut up_to = |most| leb128::read::unsigned(&mut rest).ok().filter(|&number| number <= most);
     let (mark, record) = match tag {
         CAP => {
-            let (since, used) = (up_to(u64::MAX)?, up_to(MAX_USED)?);
+            let (since, spent) = (up_to(u64::MAX)?, up_to(MAX_USED)?);
             let end_minute = up_to(u32::MAX.into())? as u32;
-            (RecordKind::Cap, Record::Cap(PeriodUsage { since, used, end_minute }))
+            let previous = if since == 0 { 0 } else { PeriodUsage::UNKNOWN };
+            let mut usage = PeriodUsage { since, spent, end_minute, previous, ..Cap::UNUSED };
+            if let Some(previous) = up_to(u64::MAX) {
+                usage.previous = if previous <= MAX_USED { previous } else { PeriodUsage::UNKNOWN };
+                usage.closed_minute =
+                    up_to(if previous <= MAX_USED { u32::MAX.into() } else { 0 })? as u32;
+                usage.day = up_to(PeriodUsage::DAILY.into())? as u8;
+            }
+            (RecordKind::Cap, Record::Cap(usage))
         }
         CREDITS => {
             let (granted, spent) = (up_to(MAX_COUNT)?, up_to(MAX_USED)?);
-            (RecordKind::Credits, Record::Credits(Balance { granted, spent }))
+            (RecordKind::Credits, Record::Credits(Balance { granted, spent, held: 0 }))
         }
         TOP_UP => (RecordKind::TopUp, Record::TopUp),
         LOCK => {

@@ -8,6 +8,7 @@ use std::{fmt, path::Path, sync::Arc};
 
 use parking_lot::Mutex;
 
+pub(super) use self::writer::Extent;
 use self::{
     database::{Contents, UsageFile},
     writer::Writer,
@@ -25,7 +26,7 @@ use crate::{
 /// loses at most the last second of usage, and no top-up that has returned. Dropping the last Layer
 /// and handle writes the rest, and so does [`Store::flush`](crate::Store::flush).
 ///
-/// Windows and buckets are not kept. Each Layer that uses the store needs a name.
+/// Those two also write the windows and buckets, which so outlast a clean stop. Each Layer that uses the store needs a name.
 ///
 /// ```
 /// use tower_quota::{FileStore, Key, RateLimitLayer, UsageCap};
@@ -53,10 +54,13 @@ impl FileStore {
     /// an error, and is left as it was.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let (file, contents) = UsageFile::open(path.as_ref())?;
-        Ok(Self { file, contents, bounds: MemoryStore::new() })
+        Ok(Self { file, contents, bounds: MemoryStore::new().with_room_for_accounts() })
     }
 
     /// Sets the bounds of the memory in front of the file. All that the file holds is loaded anyway.
+    ///
+    /// The default is that of a [`MemoryStore`], and besides it, room for a million accounts that each
+    /// have a balance, a cap and ten top-ups.
     pub fn memory(self, bounds: MemoryStore) -> Self {
         Self { bounds, ..self }
     }
@@ -89,7 +93,14 @@ impl File {
     pub(super) fn start(&self, memory: &Arc<Memory>, clock: &Clock) -> Result<(), BuildError> {
         let mut unstarted = self.unstarted.lock();
         if let Some((file, contents)) = unstarted.take() {
-            memory.restore(contents.records, clock.now());
+            let now = clock.now();
+            memory.restore(contents.records(), now);
+            memory.names.extend(contents.names);
+            if contents.rates.iter().any(|shard| memory.restore_snapshot(shard, now).is_none()) {
+                let problem =
+                    format!("{} is damaged: its windows cannot be read", file.path().display());
+                return Err(BuildError::new("store", problem));
+            }
             if let Ok(writer) = Writer::spawn(file, Arc::clone(memory), clock.clone()) {
                 _ = self.writer.set(writer);
             }
@@ -103,9 +114,9 @@ impl File {
         }
     }
 
-    pub(super) async fn flush(&self) -> Result<(), StoreError> {
+    pub(super) async fn write(&self, extent: Extent) -> Result<(), StoreError> {
         match self.writer.get() {
-            Some(writer) => writer.flush().await,
+            Some(writer) => writer.write(extent).await,
             None => Ok(()),
         }
     }

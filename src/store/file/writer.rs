@@ -22,7 +22,16 @@ use crate::{
 /// Leaves most of the promised second for the write itself.
 const INTERVAL: Duration = Duration::from_millis(200);
 
-type Waiter = oneshot::Sender<Result<(), StoreError>>;
+type Waiter = (Extent, oneshot::Sender<Result<(), StoreError>>);
+
+/// How much a write takes in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::store) enum Extent {
+    /// The caps, credits and locks that have changed.
+    Durable,
+    /// Those, and every window and bucket.
+    Everything,
+}
 
 pub(super) struct Writer {
     /// Closing this tells the thread to write what is left and stop.
@@ -36,6 +45,8 @@ struct Work {
     clock: Clock,
     /// Kept until a write succeeds.
     changes: Changes,
+    /// How many names the store had when they were last taken.
+    names: usize,
     is_failing: bool,
     health: Health,
 }
@@ -47,7 +58,8 @@ impl Writer {
             file,
             memory,
             clock,
-            changes: Changes::new(),
+            changes: Changes::default(),
+            names: 0,
             is_failing: false,
             health: Health::new("file"),
         };
@@ -58,10 +70,10 @@ impl Writer {
     }
 
     /// Waits until every change made so far is on the disk.
-    pub(super) async fn flush(&self) -> Result<(), StoreError> {
+    pub(super) async fn write(&self, extent: Extent) -> Result<(), StoreError> {
         let (waiter, written) = oneshot::channel();
         if let Some(requests) = &self.requests {
-            _ = requests.send(waiter);
+            _ = requests.send((extent, waiter));
         }
         written
             .await
@@ -87,8 +99,9 @@ impl Work {
             // All who are waiting now share one write.
             let waiters: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
             last_write = Instant::now();
-            let outcome = self.write();
-            for waiter in waiters {
+            let has_rates = is_last || waiters.iter().any(|waiter| waiter.0 == Extent::Everything);
+            let outcome = self.write(has_rates);
+            for (_, waiter) in waiters {
                 _ = waiter.send(outcome.clone());
             }
             if is_last {
@@ -97,15 +110,23 @@ impl Work {
         }
     }
 
-    fn write(&mut self) -> Result<(), StoreError> {
+    fn write(&mut self, has_rates: bool) -> Result<(), StoreError> {
         self.memory.take_changes(self.clock.now(), |id, record| {
-            _ = self.changes.insert(id.to_bits(), record)
+            _ = self.changes.records.insert(id.to_bits(), record)
         });
-        if self.changes.is_empty() {
+        if let Some(names) = self.memory.names.if_more_than(self.names) {
+            (self.names, self.changes.names) = (names.len(), names);
+        }
+        if self.changes.records.is_empty()
+            && self.changes.names.is_empty()
+            && !has_rates
+            && !self.is_failing
+        {
             return Ok(());
         }
         let start = Instant::now();
-        let outcome = self.file.write(&self.changes);
+        let mut rates = self.memory.snapshot(self.clock.now());
+        let outcome = self.file.write(&self.changes, has_rates.then_some(&mut rates));
         self.health.latency.record(start.elapsed());
         self.health.errors.increment(u64::from(outcome.is_err()));
         self.health.set_down(outcome.is_err().into());
@@ -123,7 +144,7 @@ impl Work {
         }
         self.is_failing = outcome.is_err();
         self.memory.set_can_persist(outcome.is_ok());
-        outcome.inspect(|()| self.changes.clear())
+        outcome.inspect(|()| self.changes = Changes::default())
     }
 }
 

@@ -32,12 +32,14 @@ const MIN_BYTES: usize = 256 << 10;
 pub struct MemoryStore {
     max_keys: usize,
     max_bytes: usize,
+    /// Room beyond those bounds, in keys and bytes, that only what is never forgotten can take.
+    pinned_room: (usize, usize),
 }
 
 impl MemoryStore {
     /// Room for 2,000,000 keys and 256 MiB. Memory is taken only as it is needed.
     pub fn new() -> Self {
-        Self { max_keys: 2_000_000, max_bytes: 256 << 20 }
+        Self { max_keys: 2_000_000, max_bytes: 256 << 20, pinned_room: (0, 0) }
     }
 
     /// Bounds the number of keys. A key counts once for each limit that it has used.
@@ -48,6 +50,12 @@ impl MemoryStore {
     /// Bounds the memory that keys take. It must be at least 256 KiB.
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes, ..self }
+    }
+
+    /// Adds room for a million accounts that each have a balance, a cap and ten top-ups.
+    #[cfg(feature = "persist")]
+    pub(in crate::store) fn with_room_for_accounts(self) -> Self {
+        Self { pinned_room: (12_000_000, 1 << 30), ..self }
     }
 
     pub(super) fn most_keys(self) -> usize {
@@ -155,18 +163,24 @@ impl Budget {
     }
 
     pub(super) fn is_exceeded(&self) -> bool {
-        self.has_too_many_keys() || self.used.bytes.load(Relaxed) > self.bounds.max_bytes
+        let apart = self.used.pinned_bytes.load(Relaxed).min(self.bounds.pinned_room.1);
+        self.has_too_many_keys()
+            || self.used.bytes.load(Relaxed).saturating_sub(apart) > self.bounds.max_bytes
     }
 
     pub(super) fn has_too_many_keys(&self) -> bool {
-        self.used.keys.load(Relaxed) > self.bounds.max_keys
+        let apart = self.used.pinned_keys.load(Relaxed).min(self.bounds.pinned_room.0);
+        self.used.keys.load(Relaxed).saturating_sub(apart) > self.bounds.max_keys
     }
 
     /// The last tenth is for keys that can be evicted, so that rate limits go on working.
     pub(super) fn can_pin(&self) -> bool {
-        let has_room = |pinned: &AtomicUsize, most: usize| pinned.load(Relaxed) < most - most / 10;
-        has_room(&self.used.pinned_keys, self.bounds.max_keys)
-            && has_room(&self.used.pinned_bytes, self.bounds.max_bytes)
+        let MemoryStore { max_keys, max_bytes, pinned_room } = self.bounds;
+        let has_room = |pinned: &AtomicUsize, apart: usize, most: usize| {
+            pinned.load(Relaxed).saturating_sub(apart) < most - most / 10
+        };
+        has_room(&self.used.pinned_keys, pinned_room.0, max_keys)
+            && has_room(&self.used.pinned_bytes, pinned_room.1, max_bytes)
     }
 
     pub(super) fn add(&self, size: Size) {

@@ -10,8 +10,8 @@ use super::{
     table::{Entry, Expiry, Id},
 };
 use crate::{
-    limit::{Class, Fit, Moment, Usage, each_kind},
-    store::types::{Charge, Decision, LimitPart, Part, Rule},
+    limit::{Algorithm, Class, Fit, Moment, Usage, each_kind},
+    store::types::{Charge, Decision, LimitPart, Rule, Statement},
     util::digest::KeyDigest,
 };
 
@@ -24,8 +24,8 @@ enum Intent {
     Confirm,
 }
 
-/// The locked shards of a charge that has parts, each after its position.
-type Shards<'a> = SmallVec<[(usize, Locked<'a>); 4]>;
+/// The locked shards of a charge, each after its position.
+pub(super) type Shards<'a> = SmallVec<[(usize, Locked<'a>); 4]>;
 
 impl Memory {
     /// There must be at least one rule, and `decision` must be new.
@@ -40,8 +40,8 @@ impl Memory {
         if wants_usage {
             decision.usage.resize(rules.len(), Usage::default());
         }
-        if let Some(parts) = &charge.parts {
-            return self.charge_parts(rules, charge, parts, decision);
+        if charge.parts.is_some() {
+            return self.charge_parts(rules, charge, decision);
         }
         let mut tables = self.lock(charge.key);
         decide(rules, decision, |limit, intent, now, usage| {
@@ -54,14 +54,16 @@ impl Memory {
 
     /// Each part has its own key, and so perhaps its own shard.
     #[inline(never)]
-    fn charge_parts(
-        &self,
-        rules: &[Rule],
-        charge: &Charge,
-        parts: &[Part],
-        decision: &mut Decision,
-    ) {
-        let mut shards = self.lock_all(parts.iter().map(|part| part.key));
+    fn charge_parts(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
+        let mut shards = self.lock_all(rules, charge);
+        let cap = rules.iter().position(|rule| rule.has_overage);
+        let split = cap.map(|limit| {
+            let room = self.look(&mut shards, charge.part(rules, limit), charge.now).remaining();
+            let split = charge.split(rules, limit, room);
+            decision.overage = split.part(rules, limit + 1).cost.unwrap_or(0);
+            split
+        });
+        let charge = split.as_ref().unwrap_or(charge);
         decide(rules, decision, |limit, intent, now, usage| {
             let part = charge.part(rules, limit);
             self.visit(self.among(&mut shards, part.key), part, intent, now, usage)
@@ -95,15 +97,17 @@ impl Memory {
         mut usage: Option<&mut Usage>,
     ) -> Fit {
         let id = Id::new(part.key, part.rule.id);
-        let is_taken = |fit| fit == Fit::Now && intent != Intent::Look && part.cost.is_some();
         let can_keep = !K::CLASS.is_durable() || self.can_persist.load(Relaxed);
         let mut visit = Visit { kind, cost: part.cost, intent, now, usage: &mut usage };
 
         let table = K::table(tables);
-        let Some(fit) = table.update(id, &self.budget, |entry| visit.apply(entry, can_keep)) else {
+        let known = table.update(id, &self.budget, |entry| {
+            (kind.move_period(&mut entry.state, *visit.now), visit.apply(entry, can_keep))
+        });
+        let Some((has_moved, fit)) = known else {
             return self.visit_newcomer(visit, tables, id, can_keep);
         };
-        if K::CLASS.is_durable() && is_taken(fit) {
+        if has_moved {
             table.note_change(id);
         }
         fit
@@ -130,29 +134,45 @@ impl Memory {
         fit
     }
 
-    pub(in crate::store) fn usage(&self, rules: &[Rule], charge: &Charge) -> SmallVec<[Usage; 2]> {
-        let mut shards = self.lock_all(charge.parts(rules).map(|part| part.key));
-        let usage_of = |part: LimitPart<'_>| {
-            let (mut usage, mut now) = (Usage::default(), charge.now);
-            let (tables, part) =
-                (self.among(&mut shards, part.key), LimitPart { cost: None, ..part });
-            self.visit(tables, part, Intent::Look, &mut now, Some(&mut usage));
-            usage
+    pub(in crate::store) fn usage(&self, rules: &[Rule], charge: &Charge) -> Vec<Statement> {
+        let (mut shards, now) = (self.lock_all(rules, charge), charge.now);
+        let statement = |part: LimitPart<'_>| {
+            let usage = self.look(&mut shards, part, now);
+            let Algorithm::Cap(cap) = part.algorithm else { return (usage, None) };
+            let (tables, id) = (self.among(&mut shards, part.key), part.id());
+            let known = tables.caps.get(id).map(|entry| entry.state);
+            (
+                usage,
+                cap.previous(&known.unwrap_or_else(|| tables.new_entry(cap, id, now).state), now),
+            )
         };
-        charge.parts(rules).map(usage_of).collect()
+        charge.parts(rules).map(statement).collect()
+    }
+
+    fn look(&self, shards: &mut Shards<'_>, part: LimitPart<'_>, mut now: Moment) -> Usage {
+        let (mut usage, tables) = (Usage::default(), self.among(shards, part.key));
+        self.visit(
+            tables,
+            LimitPart { cost: None, ..part },
+            Intent::Look,
+            &mut now,
+            Some(&mut usage),
+        );
+        usage
     }
 
     /// Shards are always locked in the order of their positions, so two charges cannot deadlock.
     #[inline]
-    fn lock_all(&self, keys: impl Iterator<Item = KeyDigest>) -> Shards<'_> {
-        let mut indices: SmallVec<[_; 8]> = keys.map(|key| self.index_of(key)).collect();
+    pub(super) fn lock_all(&self, rules: &[Rule], charge: &Charge) -> Shards<'_> {
+        let mut indices: SmallVec<[_; 8]> =
+            charge.parts(rules).map(|part| self.index_of(part.key)).collect();
         indices.sort_unstable();
         indices.dedup();
         indices.iter().map(|&index| (index, self.shards[index].lock())).collect()
     }
 
     #[inline]
-    fn among<'a>(&self, shards: &'a mut Shards<'_>, key: KeyDigest) -> &'a mut Tables {
+    pub(super) fn among<'a>(&self, shards: &'a mut Shards<'_>, key: KeyDigest) -> &'a mut Tables {
         let index = self.index_of(key);
         &mut shards.iter_mut().find(|(locked, _)| *locked == index).expect("it was locked").1
     }

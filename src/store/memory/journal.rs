@@ -32,7 +32,11 @@ pub(in crate::store) enum Record {
 
 impl Memory {
     /// Takes in what a file holds, whatever the bounds, and starts noting changes.
-    pub(in crate::store) fn restore(&self, records: Vec<(KeyDigest, Record)>, now: Now) {
+    pub(in crate::store) fn restore(
+        &self,
+        records: impl Iterator<Item = (KeyDigest, Record)>,
+        now: Now,
+    ) {
         let tick = |unix: Micros| match unix {
             0 => Tick(0),
             _ => Tick(now.tick.plus(unix).0.saturating_sub(now.unix)),

@@ -4,12 +4,15 @@
 //! locks the shards of all of its limits. When the [`budget`] is spent, a shard must [`reclaim`] room,
 //! and what it forgets goes into a [`summary`].
 
+mod adjust;
 mod budget;
 mod charge;
 #[cfg(feature = "persist")]
 mod journal;
 mod reclaim;
 mod shard;
+#[cfg(feature = "persist")]
+mod snapshot;
 mod summary;
 mod table;
 
@@ -23,14 +26,15 @@ pub use self::budget::{MemoryStore, StoreStats};
 pub(super) use self::journal::Record;
 use self::{
     budget::Budget,
-    shard::{Kept, Locked, Offender, Receipt, Shard},
-    table::{Entry, Expiry, Id, ShortId, Stored},
+    shard::{Locked, Offender, Shard},
+    table::{Entry, Expiry, Stored},
 };
+use super::names::Names;
 use crate::{
-    error::{BuildError, StoreError, TopUpError},
+    error::BuildError,
     key::ClientAddr,
-    limit::{Access, Arithmetic, Change, Class, FailureRule, Failures, Moment, Prepaid, each_kind},
-    store::types::{Address, Adjustment, Charge, LimitPart, Rule, TopUp},
+    limit::{Access, Change, FailureRule, Failures, Moment},
+    store::types::Address,
     util::{
         digest::KeyDigest,
         time::{Micros, Now, SECOND, Tick},
@@ -48,6 +52,7 @@ const SWEEP_ROUND: Micros = 60 * SECOND;
 pub(super) struct Memory {
     shards: Box<[Shard]>,
     budget: Budget,
+    pub(super) names: Names,
     /// It is false if caps and credits charged here would not be kept.
     can_persist: AtomicBool,
     sweep_due: AtomicU64,
@@ -61,6 +66,7 @@ impl Memory {
         Self {
             shards: (0..shards).map(|_| Shard::default()).collect(),
             budget: Budget::new(settings, shards, kind),
+            names: Names::default(),
             can_persist: AtomicBool::new(true),
             sweep_due: AtomicU64::new(0),
             sweeps: AtomicUsize::new(0),
@@ -78,115 +84,6 @@ impl Memory {
     #[cfg(any(feature = "persist", feature = "redis"))]
     pub(super) fn set_can_persist(&self, can_persist: bool) {
         self.can_persist.store(can_persist, Relaxed);
-    }
-
-    /// An adjustment is never refused: the work has been done, and there must be a record of it.
-    pub(super) fn adjust(&self, rules: &[Rule], charge: &Charge, adjustments: &[Adjustment]) {
-        // A slot is freed last, so that whoever gets it also meets what its request cost.
-        let frees_slot = |it: &&Adjustment| rules[it.limit()].class == Class::Concurrency;
-        let (costs, slots) = (
-            adjustments.iter().filter(|it| !frees_slot(it)),
-            adjustments.iter().filter(frees_slot),
-        );
-        for &adjustment in costs.chain(slots) {
-            let part = charge.part(rules, adjustment.limit());
-            let mut tables = self.lock(part.key);
-            each_kind!(part.algorithm, |kind| self.adjust_one(
-                kind,
-                &mut tables,
-                part,
-                charge.now,
-                adjustment
-            ));
-            self.keep_within_bounds([tables], charge.now);
-        }
-    }
-
-    fn adjust_one<K: Kept>(
-        &self,
-        kind: &K,
-        tables: &mut Locked<'_>,
-        part: LimitPart<'_>,
-        now: Moment,
-        adjustment: Adjustment,
-    ) {
-        tables.has_free_slots |= K::CLASS == Class::Concurrency;
-        let reset_at = tables.resets.get(ShortId::new(part.key, part.rule.id)).map(|it| it.state);
-        match adjustment {
-            Adjustment::Charge { units, .. } => {
-                tables.change(kind, part, now, &self.budget, |state, now| {
-                    kind.commit(state, now, units)
-                });
-            }
-            Adjustment::Refund { stamp, .. } if reset_at > Some(stamp.tick) => {}
-            Adjustment::Refund { units, stamp, .. } => {
-                tables.change(kind, part, now, &self.budget, |state, now| {
-                    kind.refund(state, now, stamp, units)
-                });
-            }
-        }
-    }
-
-    pub(super) fn reset(&self, rules: &[Rule], charge: &Charge) {
-        for part in charge.parts(rules) {
-            let mut tables = self.lock(part.key);
-            each_kind!(part.algorithm, |kind| self.reset_one(kind, &mut tables, part, charge.now));
-            self.keep_within_bounds([tables], charge.now);
-        }
-    }
-
-    fn reset_one<K: Kept>(
-        &self,
-        kind: &K,
-        tables: &mut Locked<'_>,
-        part: LimitPart<'_>,
-        now: Moment,
-    ) {
-        let id = Id::new(part.key, part.rule.id);
-        let known = K::table(tables).get(id).map(|entry| entry.expiry);
-        let Some(expiry) = known.max(kind.recall(tables, id, now).map(|entry| entry.expiry)) else {
-            return;
-        };
-        tables.change(kind, part, now, &self.budget, |state, now| kind.reset(state, now));
-        // Without its entry, the key would start from the summary again.
-        K::table(tables).update(id, &self.budget, |entry| entry.expiry = expiry);
-        if K::CLASS == Class::Rate {
-            let id = ShortId::new(part.key, part.rule.id);
-            let renew = |note: &mut Entry<Tick>| {
-                (note.state, note.expiry) = (now.tick, expiry.max(note.expiry))
-            };
-            if tables.resets.update(id, &self.budget, renew).is_none() {
-                tables.resets.insert(Entry { id, expiry, state: now.tick }, &self.budget);
-            }
-        }
-    }
-
-    /// Adds the charge's cost to the balance under the one rule.
-    pub(super) fn top_up(
-        &self,
-        rules: &[Rule],
-        charge: &Charge,
-        receipt: KeyDigest,
-    ) -> Result<TopUp, TopUpError> {
-        let part = charge.part(rules, 0);
-        let (mut tables, id) = (self.lock(part.key), part.key.under(receipt));
-        let balance = tables
-            .balances
-            .get(part.id())
-            .map_or(<Prepaid as Arithmetic>::UNUSED, |entry| entry.state);
-        if tables.top_ups.get(id).is_some() {
-            return Ok(TopUp { is_new: false, balance: balance.net() });
-        }
-        let balance = balance.topped_up(charge.cost).ok_or(TopUpError::TooLarge)?;
-        if !tables.make_room_to_pin(&self.budget, charge.now) {
-            return Err(
-                StoreError::new("the store is full; raise `max_keys` or `max_bytes`").into()
-            );
-        }
-        tables.change(&Prepaid, part, charge.now, &self.budget, |state, _| *state = balance);
-        tables.top_ups.insert(Entry { id, expiry: Expiry::NEVER, state: Receipt }, &self.budget);
-        self.keep_within_bounds([tables], charge.now);
-        Ok(TopUp { is_new: true, balance: balance.net() })
     }
 
     #[inline]

@@ -19,6 +19,15 @@ use crate::{
 /// One call forgets at most this many. Each may have a log to free, far away in memory.
 const SWEPT_PER_CALL: usize = 1_024;
 
+/// How long ago a cap's period ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Age {
+    /// The next has ended too.
+    Unreadable,
+    /// Its total can still be read, so it goes only if a caller would otherwise get a 503.
+    Ended,
+}
+
 impl Tables {
     /// Forgets some of what has expired, and says whether that was all of it.
     pub(super) fn sweep(&mut self, budget: &Budget, now: Moment) -> bool {
@@ -35,7 +44,7 @@ impl Tables {
         left -= self.balances.remove(budget, left, expired(now));
         // A cap goes by the date, which may have been changed since its entry was.
         left -= self.caps.remove(budget, left, |cap| cap.state.forgotten_at() <= now.unix);
-        self.may_have_finished_periods = true;
+        self.may_have_old_caps = [true; 2];
         for summary in
             [&mut self.forgotten_buckets, &mut self.forgotten_windows, &mut self.forgotten_fixed]
         {
@@ -61,7 +70,10 @@ impl Tables {
         if !budget.can_pin() {
             self.sweep_for_room(budget, now);
         }
-        while !budget.can_pin() && self.forget_finished_periods(budget, now) {}
+        while !budget.can_pin()
+            && (self.forget_caps(Age::Unreadable, budget, now)
+                || self.forget_caps(Age::Ended, budget, now))
+        {}
         budget.can_pin()
     }
 
@@ -70,7 +82,7 @@ impl Tables {
         while budget.is_exceeded() {
             let has_tried = self.sweep_for_room(budget, now)
                 || !budget.has_too_many_keys() && self.coarsen_windows(budget)
-                || self.forget_finished_periods(budget, now)
+                || self.forget_caps(Age::Unreadable, budget, now)
                 || self.evict(budget, now, spared);
             if !has_tried {
                 break;
@@ -78,14 +90,27 @@ impl Tables {
         }
     }
 
-    /// Forgets the caps whose periods ended longest ago, and says whether there were any.
-    fn forget_finished_periods(&mut self, budget: &Budget, now: Moment) -> bool {
-        if self.may_have_finished_periods {
-            let doomed =
-                self.caps.lowest(|cap| Some(cap.state.end()).filter(|&end| end <= now.unix));
-            self.may_have_finished_periods = self.caps.remove(budget, usize::MAX, doomed) > 0;
+    /// Forgets the oldest caps of this `age`, and says whether there were any.
+    fn forget_caps(&mut self, age: Age, budget: &Budget, now: Moment) -> bool {
+        if !self.may_have_old_caps[age as usize] {
+            return false;
         }
-        self.may_have_finished_periods
+        let is_doomed = self.caps.lowest(|Entry { state, .. }| {
+            Some(if age == Age::Ended { state.end() } else { state.readable_until() })
+                .filter(|&date| date <= now.unix)
+        });
+        let lost_until = &mut self.totals_lost_until;
+        let forgotten = self.caps.remove(budget, usize::MAX, |cap| {
+            is_doomed(cap) && {
+                *lost_until = cap.state.readable_until().max(*lost_until);
+                true
+            }
+        });
+        if age == Age::Ended {
+            budget.note_evictions(forgotten);
+        }
+        self.may_have_old_caps[age as usize] = forgotten > 0;
+        forgotten > 0
     }
 
     /// Shortens the longest logs, and says whether there were any. Of logs as long, the least used

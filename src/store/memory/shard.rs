@@ -14,7 +14,10 @@ use crate::{
         Opening, PeriodUsage, Prepaid, Slots, Window,
     },
     store::types::LimitPart,
-    util::{digest::KeyDigest, time::Tick},
+    util::{
+        digest::KeyDigest,
+        time::{Micros, Tick},
+    },
 };
 
 /// It is aligned so that two cores in different shards never share a cache line.
@@ -47,8 +50,11 @@ pub(super) struct Tables {
     /// Until then, no more can have expired than when the tables were last swept for room.
     pub(super) swept_until: Tick,
     pub(super) has_free_slots: bool,
-    /// It is false once a search has found no finished period, until the next sweep.
-    pub(super) may_have_finished_periods: bool,
+    /// Whether a search for caps that are unreadable, and for those that have ended, can find any.
+    /// Each is false once one has found none, until the next sweep.
+    pub(super) may_have_old_caps: [bool; 2],
+    /// Until this date, a key that has no cap here may have had a total for the last period.
+    pub(super) totals_lost_until: Micros,
     /// How many of the offenders were locked when they were last ranked.
     pub(super) locks_seen: usize,
 }
@@ -62,7 +68,7 @@ pub(super) struct Offender {
     pub(super) weight: u64,
 }
 
-/// The entry's id stands for a top-up that has been applied.
+/// The entry's id stands for a top-up or debit that has been applied.
 pub(super) struct Receipt;
 
 /// A kind of limit, as the memory store keeps it.
@@ -103,8 +109,19 @@ kept! {
         (now.since(trace.latest) < fixed.length).then_some(Opening { at, used: trace.used as u64 })
     };
     Slots => slots;
-    Cap => caps;
     Prepaid => balances;
+}
+
+impl Kept for Cap {
+    #[inline]
+    fn table(tables: &mut Tables) -> &mut Table<PeriodUsage> {
+        &mut tables.caps
+    }
+
+    fn recall(&self, tables: &Tables, id: KeyDigest, now: Moment) -> Option<Entry<PeriodUsage>> {
+        let state = PeriodUsage { previous: PeriodUsage::UNKNOWN, ..Self::UNUSED };
+        (now.unix < tables.totals_lost_until).then_some(Entry { id, expiry: Expiry::NEVER, state })
+    }
 }
 
 macro_rules! stored {

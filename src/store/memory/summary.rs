@@ -16,14 +16,14 @@ const LIMITS_APART: usize = 7;
 /// One shard's summary for one kind of limit. It takes no memory until a key is forgotten.
 #[derive(Default)]
 pub(super) struct Summary {
-    lanes: Vec<Lane>,
+    pub(super) lanes: Vec<Lane>,
 }
 
 /// The cells of one limit, or with no tag, of all that have no lane of their own.
-struct Lane {
-    limit_tag: Option<u16>,
-    expiry: Expiry,
-    cells: Box<[Trace]>,
+pub(super) struct Lane {
+    pub(super) limit_tag: Option<u16>,
+    pub(super) expiry: Expiry,
+    pub(super) cells: Box<[Trace]>,
 }
 
 /// A bound on a key's state: at most `used` was taken, and none of it after `latest`.

@@ -40,8 +40,8 @@ pub(super) trait Id: Copy + Eq + std::hash::Hash {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(Rust, packed(4))]
 pub(super) struct ShortId {
-    low: u64,
-    high: u32,
+    pub(super) low: u64,
+    pub(super) high: u32,
 }
 
 /// A time in whole seconds, rounded up so that nothing expires early. Any time after the year 2105 is

@@ -21,6 +21,13 @@ pub(super) struct Redis {
     thread: LinkThread,
 }
 
+impl Drop for Redis {
+    fn drop(&mut self) {
+        self.thread.stop();
+        self.remote.events.wait_a_moment();
+    }
+}
+
 impl Redis {
     fn start(settings: RedisSettings, local: Arc<Memory>) -> Result<Self, BuildError> {
         let RedisSettings { deadline, outage, instances, .. } = settings;
@@ -31,6 +38,7 @@ impl Redis {
     }
 
     pub(super) async fn ready(&self) -> Result<(), StoreError> {
-        self.thread.ready().await
+        self.thread.ready().await?;
+        self.remote.check_names().await
     }
 }

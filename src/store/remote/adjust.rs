@@ -1,128 +1,228 @@
-//! Adjusting charges once a request's cost is known.
+//! Settling charges once a request's cost is known.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Action, Patience, RemoteKey, RemoteLayer, Target};
+use super::{Action, Context, Patience, RemoteLayer, Target};
 use crate::{
-    limit::{Class, MAX_USED, Moment},
-    store::types::{Adjustment, Charge, Rule},
-    util::time::Tick,
+    limit::{Class, MAX_COUNT, MAX_USED, Moment, Spending},
+    store::types::{Adjustment, Charge, Listener, Rule, Settlement},
+    util::{
+        digest::KeyDigest,
+        log,
+        time::{MINUTE, Tick},
+    },
 };
 
 /// Marks the stamp of a charge that the store took, so that it is not adjusted in the memory that
 /// counts during an outage, nor the other way round. No clock gets this far.
 const TAKEN_REMOTELY: u64 = 1 << 63;
 
+/// The most changes that are joined into one operation.
+const MAX_CHANGES: usize = 32;
+
+/// The most requests that one change tells apart. In a long outage, later ones share an event.
+const MAX_SPENDERS: usize = 1_024;
+
 pub(super) fn stamped_remotely(tick: Tick) -> Tick {
     Tick(tick.0 | TAKEN_REMOTELY)
 }
 
-pub(super) fn is_remote(stamp: Moment) -> bool {
-    stamp.tick.0 & TAKEN_REMOTELY != 0
+/// Adjustments of one key, on their way to the store.
+#[derive(Default)]
+pub(in crate::store) struct Changes {
+    /// The slots and holds that this instance has let go of.
+    pub(in crate::store) releases: SmallVec<[Release; 2]>,
+    pub(in crate::store) list: Vec<Change>,
 }
 
-/// Adjustments on their way to the store.
-pub(in crate::store) struct Changes {
+pub(in crate::store) struct Release {
+    /// That of the state which was held.
+    pub(in crate::store) id: KeyDigest,
+    pub(in crate::store) stamp: Moment,
+    pub(in crate::store) units: u64,
+}
+
+/// A change to the state of the limit at one position.
+pub(in crate::store) struct Change {
     pub(in crate::store) target: Target,
-    list: SmallVec<[Adjustment; 2]>,
+    pub(in crate::store) limit: usize,
+    pub(in crate::store) effect: Effect,
+    /// It is as the store knows it.
+    pub(in crate::store) stamp: Moment,
+    pub(in crate::store) units: u64,
+    /// How many of the units that are spent had been held.
+    pub(in crate::store) covered: u64,
+    /// Who is to hear of the spending, with the limit's position and their share of the units.
+    spenders: Vec<(Listener, usize, u64)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::store) enum Effect {
+    /// This and the next are for windows and buckets.
+    Add,
+    Refund,
+    /// This is for caps and credits.
+    Spend,
 }
 
 impl RemoteLayer {
-    pub(in crate::store) fn adjust(
+    pub(in crate::store) fn settle(
         self: &Arc<Self>,
         rules: &Arc<[Rule]>,
         charge: &Charge,
-        adjustments: &[Adjustment],
+        Settlement { adjustments, listener, can_wait }: Settlement<'_>,
     ) {
-        let key = self.key(charge.key);
-        let (mut list, mut slots) = (SmallVec::new(), SmallVec::<[_; 2]>::new());
+        let (key, mut changes) = (self.key(charge.key), Changes::default());
         for &adjustment in adjustments {
-            let part = charge.part(rules, adjustment.limit());
-            let (Adjustment::Charge { stamp, .. } | Adjustment::Refund { stamp, .. }) = adjustment;
-            if !is_remote(stamp) && !part.rule.class.is_durable() {
-                self.adjust_alone(rules, charge, adjustment);
-            } else if part.rule.class == Class::Concurrency {
-                slots.push(part.id());
-            } else {
-                list.push(adjustment);
+            let Adjustment { limit, mut stamp, released, spent } = adjustment;
+            let part = charge.part(rules, limit);
+            let is_remote = stamp.tick.0 & TAKEN_REMOTELY != 0;
+            stamp.tick.0 &= !TAKEN_REMOTELY;
+            let (effect, units) = match part.rule.class {
+                Class::Rate | Class::Concurrency if !is_remote => {
+                    self.adjust_alone(rules, charge, adjustment);
+                    continue;
+                }
+                Class::Rate if spent >= released => (Effect::Add, spent - released),
+                Class::Rate => (Effect::Refund, released - spent),
+                // What was admitted in an outage holds nothing, and so has nothing to give back.
+                _ => {
+                    let release = Release { id: part.id(), stamp, units: released };
+                    changes.releases.extend((is_remote && released > 0).then_some(release));
+                    (Effect::Spend, spent)
+                }
+            };
+            if released > spent {
+                self.remote.cache.forget(key, part.id());
+            } else if spent > released {
+                self.remote.cache.mark_stale(key, part);
+            }
+            if units > 0 {
+                let spenders = listener.filter(|_| effect == Effect::Spend);
+                changes.push(Change {
+                    target: Target::new(rules, charge),
+                    limit,
+                    effect,
+                    stamp,
+                    units,
+                    covered: adjustment.covered(),
+                    spenders: spenders
+                        .map(|it| (Arc::clone(it), limit, units))
+                        .into_iter()
+                        .collect(),
+                });
             }
         }
-        if !list.is_empty() {
-            let changes = Changes { target: Target::new(rules, charge), list };
-            changes.outdate_refusals(self, key);
-            self.send(key, charge.now.into(), Patience::None, Action::Adjust(changes));
+        if !changes.is_empty() {
+            let patience = if can_wait { Patience::Unhurried } else { Patience::None };
+            self.send(key, charge.now.into(), patience, Action::Adjust(changes));
+        } else if !can_wait {
+            self.remote.link.hurry(key);
         }
-        // Slots are freed last, so that whoever gets one also meets what its request cost.
-        slots.into_iter().for_each(|id| self.remote.link.release(key, id));
     }
 }
 
 impl Changes {
-    /// Returns the adjustments, with their stamps as the store knows them.
-    pub(in crate::store) fn iter(&self) -> impl Iterator<Item = Adjustment> {
-        self.list.iter().copied().map(|mut adjustment| {
-            let (Adjustment::Charge { stamp, .. } | Adjustment::Refund { stamp, .. }) =
-                &mut adjustment;
-            stamp.tick.0 &= !TAKEN_REMOTELY;
-            adjustment
-        })
-    }
-
-    pub(in crate::store) fn outdate_refusals(&self, layer: &RemoteLayer, key: RemoteKey) {
-        for adjustment in &self.list {
-            let part = self.target.part(adjustment.limit());
-            match adjustment {
-                Adjustment::Charge { .. } => layer.remote.cache.mark_stale(key, part),
-                Adjustment::Refund { .. } => layer.remote.cache.forget(key, [part]),
-            }
-        }
+    fn is_empty(&self) -> bool {
+        self.list.is_empty() && self.releases.is_empty()
     }
 
     pub(super) fn move_money(&self) -> bool {
-        self.list.iter().any(|it| self.target.rules[it.limit()].class.is_durable())
+        self.list.iter().any(|change| change.effect == Effect::Spend)
     }
 
-    /// In an outage a busy key's debts and refunds add up, so that they take the room of one.
-    pub(super) fn absorb(&mut self, next: &Self) -> bool {
-        let sum = |&other: &Adjustment| {
-            let (id, added) = (next.target.part(other.limit()).id(), next.timeless_amount(other)?);
-            self.list.iter().enumerate().find_map(|(place, &own)| {
-                let limit =
-                    Some(own.limit()).filter(|&limit| self.target.part(limit).id() == id)?;
-                let (Adjustment::Charge { stamp, .. } | Adjustment::Refund { stamp, .. }) = other;
-                let sum = self.timeless_amount(own)? + added;
-                let units = u64::try_from(sum.abs()).ok().filter(|&units| units <= MAX_USED)?;
-                let sum = if sum > 0 {
-                    Adjustment::Charge { limit, units, stamp }
-                } else {
-                    Adjustment::Refund { limit, units, stamp }
+    /// A busy key's changes add up, so that a stream or an outage takes the room of one.
+    pub(super) fn absorb(&mut self, next: &mut Self) -> bool {
+        let is_new = |change: &&Change| !self.list.iter().any(|own| own.can_absorb(change));
+        let has_room = self.list.len() + next.list.iter().filter(is_new).count() <= MAX_CHANGES;
+        if has_room {
+            next.list.drain(..).for_each(|change| self.push(change));
+            for release in next.releases.drain(..) {
+                let is_alike = |own: &&mut Release| {
+                    (own.id, own.stamp.unix) == (release.id, release.stamp.unix)
                 };
-                Some((place, sum))
-            })
-        };
-        // Two sums for one place would each leave the other out.
-        let is_distinct = |sums: &SmallVec<[(usize, _); 2]>| {
-            sums.iter().map(|it| it.0).is_sorted_by(|a, b| a < b)
-        };
-        let Some(sums) = next.list.iter().map(sum).collect::<Option<_>>().filter(is_distinct)
-        else {
-            return false;
-        };
-        sums.into_iter().for_each(|(place, sum)| self.list[place] = sum);
-        true
+                match self.releases.iter_mut().rev().take(4).find(is_alike) {
+                    Some(own) => own.units += release.units,
+                    None => self.releases.push(release),
+                }
+            }
+        }
+        has_room
     }
 
-    /// Returns the amount, if it is money and it does not matter when it was first charged.
-    fn timeless_amount(&self, adjustment: Adjustment) -> Option<i128> {
-        match (adjustment, self.target.rules[adjustment.limit()].class) {
-            (Adjustment::Charge { units, .. }, Class::Cap | Class::Credits) => Some(units.into()),
-            (Adjustment::Refund { units, .. }, Class::Credits) => Some(-i128::from(units)),
-            (Adjustment::Refund { units, stamp, .. }, Class::Cap) if !is_remote(stamp) => {
-                Some(-i128::from(units))
+    /// The store has made the changes. A refusal that came in meanwhile is from before them.
+    pub(in crate::store) fn forget_refusals(&self, context: &Context<'_>) {
+        for release in &self.releases {
+            context.layer.remote.cache.forget(context.key, release.id);
+        }
+    }
+
+    fn push(&mut self, change: Change) {
+        let Some(own) = self.list.iter_mut().find(|own| own.can_absorb(&change)) else {
+            return self.list.push(change);
+        };
+        let most = if change.effect == Effect::Spend { MAX_USED } else { MAX_COUNT };
+        own.units = (own.units + change.units).min(most);
+        own.stamp.unix = own.stamp.unix.max(change.stamp.unix);
+        own.covered = (own.covered + change.covered).min(most);
+        for (listener, limit, units) in change.spenders {
+            let is_full = own.spenders.len() >= MAX_SPENDERS;
+            match own.spenders.iter_mut().rfind(|own| is_full || Arc::ptr_eq(&own.0, &listener)) {
+                Some((_, _, own)) => *own = own.saturating_add(units),
+                None => own.spenders.push((listener, limit, units)),
             }
-            _ => None,
+        }
+    }
+}
+
+impl Change {
+    /// Returns the positions of its limit, and of any balance behind that.
+    pub(in crate::store) fn limits(&self) -> std::ops::Range<usize> {
+        self.limit..self.limit + 1 + usize::from(self.target.rules[self.limit].has_overage)
+    }
+
+    fn can_absorb(&self, other: &Self) -> bool {
+        let terms = |change: &'_ Self| {
+            // Periods end on whole minutes, and a balance has none.
+            let is_cap = change.target.rules[change.limit].class == Class::Cap;
+            let period = is_cap.then_some((change.stamp.unix / MINUTE, change.stamp.billing_day));
+            (change.effect, period, change.limits().len())
+        };
+        let is_same_limit = |(own, others)| {
+            let (own, others) = (self.target.part(own), other.target.part(others));
+            own.id() == others.id() && own.algorithm == others.algorithm
+        };
+        self.effect != Effect::Refund
+            && terms(self) == terms(other)
+            && self.limits().zip(other.limits()).all(is_same_limit)
+    }
+
+    /// The store has made the change, and `spendings` has what each of its limits took for good.
+    pub(in crate::store) fn finish(&mut self, spendings: &mut [Spending], context: &Context<'_>) {
+        let remote = &context.layer.remote;
+        for part in self.limits().map(|limit| self.target.part(limit)) {
+            match self.effect {
+                Effect::Refund => remote.cache.forget(context.key, part.id()),
+                _ => remote.cache.mark_stale(context.key, part),
+            }
+        }
+        for (listener, first, mut units) in self.spenders.drain(..) {
+            for (rest, limit) in spendings.iter_mut().zip(first..) {
+                let share = units.min(rest.after - rest.before);
+                let spending = Spending { after: rest.before + share, ..*rest };
+                (rest.before, units) = (spending.after, units - share);
+                let listener = Arc::clone(&listener);
+                if share > 0
+                    && !remote.events.send(Box::new(move || listener(limit, spending)))
+                    && remote.lost_events.take(context.now.tick)
+                {
+                    log::emit(
+                        || tracing::error!(target: "tower_quota", "the `on_usage` hook is too slow, and events are being dropped"),
+                    );
+                }
+            }
         }
     }
 }

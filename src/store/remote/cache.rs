@@ -1,6 +1,8 @@
 //! What the store has lately said of refused keys and of addresses, so that it need not be asked
 //! again at once, and so that they stay refused when it cannot be.
 
+use smallvec::SmallVec;
+
 use super::{Context, Reading, RemoteKey, RemoteLayer, Target};
 use crate::{
     limit::{Class, Fit, Moment},
@@ -57,15 +59,9 @@ impl Cache {
         });
     }
 
-    /// Call this when a key may no longer be refused.
-    pub(super) fn forget<'a>(
-        &self,
-        key: RemoteKey,
-        parts: impl IntoIterator<Item = LimitPart<'a>>,
-    ) {
-        self.refusals.with(key.id, |known| {
-            parts.into_iter().for_each(|part| known.retain(|known| known.id != part.id()));
-        });
+    /// Call this when the state with this `id` holds less than it did.
+    pub(super) fn forget(&self, key: RemoteKey, id: KeyDigest) {
+        self.refusals.with(key.id, |known| known.retain(|known| known.id != id));
     }
 
     #[inline]
@@ -127,16 +123,15 @@ impl RemoteLayer {
         charge: &Charge,
     ) -> Option<Decision> {
         self.remote.cache.refusals.with(key.id, |known| {
-            let mut decision = Decision::new(charge.now);
-            for (limit, part) in charge.parts(rules).enumerate() {
+            let (mut readings, mut now) = (SmallVec::<[_; 4]>::new(), charge.now);
+            for part in charge.parts(rules) {
                 let known =
                     find(known, part).filter(|known| is_fresh(known.asked, charge.now.tick))?;
-                decision.stamp = known.on_store(self, charge.now);
-                known.reading.is_exact(part, decision.stamp).then_some(())?;
-                let (fit, usage) = known.reading.assess(part, decision.stamp);
-                decision.weigh(limit, part.rule, fit);
-                decision.usage.push(usage);
+                now = known.on_store(self, charge.now);
+                known.reading.is_exact(part, now).then_some(())?;
+                readings.push((known.reading, true));
             }
+            let decision = Decision::from_readings(rules, charge, &readings, now);
             // Another instance may have freed a slot at any moment.
             (rules[decision.denied?.limit].class != Class::Concurrency).then_some(decision)
         })?

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     error::StoreError,
-    limit::{Class, Fit, Moment},
-    store::types::{Adjustment, Answer, Charge, Decision, Rule},
+    limit::{Class, Moment},
+    store::types::{Adjustment, Answer, Charge, Decision, LimitPart, Rule, Settlement},
 };
 
 /// Requests that are alike and wait together are charged in one step, so a busy key costs the store
@@ -40,11 +40,13 @@ impl RemoteLayer {
             return Answer::Now(self.decide_alone(rules, charge));
         }
         let key = self.key(charge.key);
-        if let Some(refusal) = self.recall_refusal(key, rules, charge) {
+        if !self.names.is_open()
+            && let Some(refusal) = self.recall_refusal(key, rules, charge)
+        {
             return Answer::Now(refusal);
         }
         let (layer, mut target) = (Arc::clone(self), Target::new(rules, charge));
-        let delivery = self.ask(key, charge.now.into(), Patience::AddressRequest, |respond| {
+        let delivery = self.ask(key, charge.now.into(), Patience::Request, |respond| {
             Action::Charge(Requests {
                 target: target.clone(),
                 wants_usage,
@@ -56,6 +58,13 @@ impl RemoteLayer {
                 target.charge.now = target.charge.now.moved_to(layer.clock.now());
                 return layer.decide_alone(&target.rules, &target.charge);
             };
+            let is_money = |rule: &Rule| rule.class.is_durable() && !rule.is_shadow;
+            if layer.names.is_open()
+                && let Some(limit) = target.rules.iter().position(is_money)
+                && layer.check_names(Patience::Request).await.is_err()
+            {
+                return Self::refuse_money(&target.rules, limit, target.charge.now);
+            }
             delivery.undo = None;
             mem::replace(&mut delivery.decision, Decision::new(Moment::default()))
         }))
@@ -67,24 +76,21 @@ impl Requests {
         self.waiting.len()
     }
 
-    /// The store has admitted the first requests, at `now`. Each limit has a reading if any request
-    /// was refused or usage was asked for, with whether it fell short.
+    /// The store has admitted the first requests at `now`, and of their cost under a cap, has taken
+    /// `overage` from the balance behind it. Each limit has a reading if any request was refused or
+    /// usage was asked for, with whether it fell short.
     ///
-    /// Returns the admission, or `None` if the answer contradicts itself.
+    /// `hold` is told what each limit has taken. Returns `None` if the answer contradicts itself.
     pub(in crate::store) fn finish(
         &mut self,
-        admitted: usize,
+        (admitted, overage): (usize, u64),
         now: Moment,
         readings: &[(Reading, bool)],
         context: &Context<'_>,
-    ) -> Option<Decision> {
+        mut hold: impl FnMut(&Target, usize, u64),
+    ) -> Option<()> {
         let target = &self.target;
-        let mut last = Decision::new(now);
-        for ((limit, part), (reading, is_short)) in target.parts().enumerate().zip(readings) {
-            let (fit, usage) = reading.assess(part, now);
-            last.weigh(limit, part.rule, if *is_short { fit } else { Fit::Now });
-            last.usage.push(usage);
-        }
+        let last = Decision::from_readings(&target.rules, &target.charge, readings, now);
         if last.denied.is_some() != (self.waiting.len().checked_sub(admitted)? > 0) {
             return None;
         }
@@ -95,22 +101,39 @@ impl Requests {
 
         let stamp = Moment { tick: stamped_remotely(now.tick), ..now };
         let admission = Decision { stamp, denied: None, ..last.clone() };
+        let cap_cost = target.parts().find(|part| part.rule.has_overage).and_then(|part| part.cost);
+        let cap_cost = cap_cost.unwrap_or(0);
+        let from_cap = (admitted as u64).checked_mul(cap_cost)?.checked_sub(overage)?;
+        // The first requests are paid from the cap, and the rest from the balance.
+        let overage_of = |count: usize| (count as u64 * cap_cost).saturating_sub(from_cap);
+        let taken_by = |count: usize, limit, part: LimitPart<'_>| match part.cost {
+            _ if part.rule.is_overage => overage_of(count),
+            Some(cost) if part.rule.has_overage => count as u64 * cost - overage_of(count),
+            Some(cost) if admission.has_charged(limit) => count as u64 * cost,
+            _ => 0,
+        };
+        for (limit, part) in target.parts().enumerate() {
+            hold(target, limit, taken_by(admitted, limit, part));
+        }
+
         // A rate limit's charge is left, since its request may have been served all the same.
         let needs_undo = target.rules.iter().any(|rule| rule.class != Class::Rate);
         for (place, mut request) in mem::take(&mut self.waiting).into_iter().enumerate() {
-            let Some(later) = admitted.checked_sub(place + 1) else {
+            if place >= admitted {
                 request.with(Delivery { decision: last.clone(), undo: None });
                 continue;
-            };
+            }
             // This is how the key stood before the later ones. That moves no limit's next rise.
             let mut decision = admission.clone();
-            for (part, usage) in target.parts().zip(&mut decision.usage) {
-                usage.used = usage.used.saturating_sub(later as u64 * part.cost.unwrap_or(0));
+            decision.overage = overage_of(place + 1) - overage_of(place);
+            for ((limit, part), usage) in target.parts().enumerate().zip(&mut decision.usage) {
+                let later = taken_by(admitted, limit, part) - taken_by(place + 1, limit, part);
+                usage.used = usage.used.saturating_sub(later);
             }
             let undo = needs_undo.then(|| (Arc::clone(context.layer), target.clone()));
             request.with(Delivery { decision, undo });
         }
-        Some(admission)
+        Some(())
     }
 
     pub(super) fn fail(&mut self, error: &StoreError) {
@@ -136,8 +159,8 @@ impl Requests {
     pub(super) fn absorb(&mut self, next: &mut Self) -> bool {
         let (own, other) = (&self.target.charge, &next.target.charge);
         let is_alike = Arc::ptr_eq(&self.target.rules, &next.target.rules)
-            && (own.cost, own.now.billing_day, &own.parts, self.wants_usage)
-                == (other.cost, other.now.billing_day, &other.parts, next.wants_usage)
+            && (own.cost, own.now.billing_day, own.now.moves_period, &own.parts, self.wants_usage)
+                == (other.cost, other.now.billing_day, other.now.moves_period, &other.parts, next.wants_usage)
             // A shadow limit could spare some of several requests and not others.
             && !self.target.rules.iter().any(|rule| rule.is_shadow);
         if is_alike {
@@ -151,7 +174,15 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         if let Some((layer, Target { rules, mut charge })) = self.undo.take() {
             charge.now = charge.now.moved_to(layer.clock.now());
-            layer.adjust(&rules, &charge, &Adjustment::undo(&rules, &charge, &self.decision));
+            let release = |(limit, part)| {
+                Adjustment::release(limit, self.decision.stamp, self.decision.taken(limit, part))
+            };
+            let adjustments = &charge.parts(&rules).enumerate().map(release).collect::<Vec<_>>();
+            layer.settle(
+                &rules,
+                &charge,
+                Settlement { adjustments, listener: None, can_wait: false },
+            );
         }
     }
 }

@@ -66,7 +66,7 @@ impl RemoteLayer {
         if self.remote.cache.view(key).is_fresh(now.tick) {
             return Answer::Now(Lookup::Known);
         }
-        let seen = self.ask(key, now, Patience::AddressRequest, |respond| {
+        let seen = self.ask(key, now, Patience::Request, |respond| {
             visit(rule, address, AddressRequest::Look(respond))
         });
         let layer = Arc::clone(self);
@@ -113,7 +113,7 @@ impl RemoteLayer {
         let add = |view: View| View { asked: None, unconfirmed: view.unconfirmed + 1, ..view };
         self.remote.cache.update_view(key, now.tick, add);
         let request = AddressRequest::Count { admitted, then: Some(then) };
-        self.send(key, now, Patience::AddressRequest, visit(rule, address, request));
+        self.send(key, now, Patience::Request, visit(rule, address, request));
         None
     }
 

@@ -7,33 +7,45 @@ mod adjust;
 mod cache;
 mod charge;
 mod lockout;
+mod names;
 mod op;
 mod outage;
 mod reading;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use smallvec::SmallVec;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
-use self::cache::Cache;
 pub use self::outage::Outage;
 pub(super) use self::{
+    adjust::{Effect, Release},
     lockout::{AddressRecord, AddressRequest},
     op::{Action, Awaited, Context, IfLost, Op, Respond, Target},
     reading::Reading,
 };
+use self::{cache::Cache, names::NameCheck};
 use super::Memory;
 use crate::{
     error::{StoreError, TopUpError},
-    limit::Usage,
-    store::types::{Charge, Rule, TopUp, Wait},
+    limit::Transfer,
+    store::types::{Charge, Rule, Statement, TopUp, Wait},
     util::{
         clock::Clock,
         digest::{Digester, KeyDigest},
+        log::LogBudget,
         metrics::{self, Counter},
-        time::Now,
+        time::{MINUTE, Now},
+        worker::{Job, Worker},
     },
 };
+
+/// The most usage events that wait for a slow hook.
+const MAX_EVENTS: usize = 100_000;
 
 /// Whatever carries operations to the store. A key's operations run in the order they were sent.
 pub(super) trait Link: Send + Sync {
@@ -42,20 +54,24 @@ pub(super) trait Link: Send + Sync {
 
     fn send(&self, layer: &Arc<RemoteLayer>, key: RemoteKey, op: Op, patience: Patience);
 
-    /// Frees one of this instance's slots in the state with this `id`.
-    fn release(&self, key: RemoteKey, id: KeyDigest);
+    /// Sends the key's unhurried operations now.
+    fn hurry(&self, key: RemoteKey);
+
+    fn in_a_second(&self, job: Job);
 
     /// Waits until all that has been sent is done.
     fn flush(&self) -> Wait<Result<(), StoreError>>;
 }
 
 /// How long an operation is waited for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Patience {
+    /// Nobody waits, and it may be kept back for a moment to be joined by others.
+    Unhurried,
     /// Nobody waits, and it is kept until the store can take it.
     None,
     /// A request must hear within the deadline.
-    AddressRequest,
+    Request,
     /// An operator or a job would rather wait for the first connection than fail.
     Operator,
 }
@@ -71,6 +87,10 @@ pub(super) struct Remote {
     /// Anyone can work out a stored digest, so the tables here go by a secret hash of it.
     scrambler: Digester,
     cache: Cache,
+    /// Calls the users' hooks.
+    pub(super) events: Worker,
+    lost_events: LogBudget,
+    layers: Mutex<Vec<Weak<RemoteLayer>>>,
 }
 
 /// One Layer's part of a remote store.
@@ -80,6 +100,7 @@ pub(super) struct RemoteLayer {
     pub(super) name: String,
     id: KeyDigest,
     fallbacks: Counter,
+    names: NameCheck,
 }
 
 /// One key of one Layer.
@@ -108,7 +129,27 @@ impl Remote {
             local,
             scrambler: Digester::random(),
             cache: Cache::default(),
+            events: Worker::new("tower-quota-usage", MAX_EVENTS),
+            lost_events: LogBudget::new(1, MINUTE),
+            layers: Mutex::default(),
         }
+    }
+
+    pub(super) async fn flush(&self) -> Result<(), StoreError> {
+        self.link.flush().await?;
+        let (signal, is_done) = oneshot::channel::<()>();
+        self.events.when_done(signal);
+        _ = is_done.await;
+        Ok(())
+    }
+
+    /// Fails if any Layer's policy renames a cap or a balance.
+    pub(super) async fn check_names(&self) -> Result<(), StoreError> {
+        let layers: Vec<_> = self.layers.lock().iter().filter_map(Weak::upgrade).collect();
+        for layer in layers {
+            layer.check_names(Patience::Operator).await?;
+        }
+        Ok(())
     }
 }
 
@@ -116,46 +157,59 @@ impl RemoteLayer {
     pub(super) fn new(remote: &Arc<Remote>, name: &str, clock: &Clock) -> Arc<Self> {
         let id = remote.scrambler.fields().add(b'L', name.as_bytes()).finish();
         let fallbacks = metrics::fallbacks(name);
-        Arc::new(Self {
+        let layer = Arc::new(Self {
             remote: Arc::clone(remote),
             clock: clock.clone(),
             name: name.into(),
             id,
             fallbacks,
-        })
+            names: NameCheck::default(),
+        });
+        let mut layers = remote.layers.lock();
+        layers.retain(|layer| layer.strong_count() > 0);
+        layers.push(Arc::downgrade(&layer));
+        layer
     }
 
-    pub(super) fn usage(
+    pub(super) async fn usage(
         self: &Arc<Self>,
         rules: &Arc<[Rule]>,
         charge: &Charge,
-    ) -> Awaited<SmallVec<[Usage; 2]>> {
-        self.ask_about(rules, charge, Action::Usage)
+    ) -> Result<Vec<Statement>, StoreError> {
+        self.ask_about(rules, charge, Action::Usage).await
     }
 
-    pub(super) fn reset(self: &Arc<Self>, rules: &Arc<[Rule]>, charge: &Charge) -> Awaited<()> {
+    pub(super) async fn reset(
+        self: &Arc<Self>,
+        rules: &Arc<[Rule]>,
+        charge: &Charge,
+    ) -> Result<(), StoreError> {
         self.remote.local.reset(rules, &self.local_share(rules, charge));
-        self.ask_about(rules, charge, Action::Reset)
+        self.ask_about(rules, charge, Action::Reset).await
     }
 
-    pub(super) async fn top_up(
+    pub(super) async fn transfer(
         self: &Arc<Self>,
         rules: &Arc<[Rule]>,
         charge: &Charge,
+        transfer: Transfer,
         receipt: KeyDigest,
     ) -> Result<TopUp, TopUpError> {
-        self.ask_about(rules, charge, |target, respond| Action::TopUp(target, receipt, respond))
-            .await?
+        let action = |target, respond| Action::Transfer(target, transfer, receipt, respond);
+        self.ask_about(rules, charge, action).await?
     }
 
-    fn ask_about<T>(
+    async fn ask_about<T>(
         self: &Arc<Self>,
         rules: &Arc<[Rule]>,
         charge: &Charge,
         action: impl FnOnce(Target, Respond<T>) -> Action,
-    ) -> Awaited<T> {
+    ) -> Result<T, StoreError> {
+        if self.names.is_open() {
+            self.check_names(Patience::Operator).await?;
+        }
         let action = |respond| action(Target::new(rules, charge), respond);
-        self.ask(self.key(charge.key), charge.now.into(), Patience::Operator, action)
+        self.ask(self.key(charge.key), charge.now.into(), Patience::Operator, action).await
     }
 
     fn ask<T>(

@@ -6,16 +6,18 @@ use std::{
     task::{self, Poll},
 };
 
-use smallvec::SmallVec;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{RemoteKey, RemoteLayer, adjust::Changes, charge::Requests, lockout::Visit};
 use crate::{
     error::{StoreError, TopUpError},
     key::ClientAddr,
-    limit::Usage,
-    store::types::{Charge, LimitPart, Rule, TopUp},
-    util::{digest::KeyDigest, time::Now},
+    limit::Transfer,
+    store::types::{Charge, LimitPart, Rule, Statement, TopUp},
+    util::{
+        digest::KeyDigest,
+        time::{Now, SECOND},
+    },
 };
 
 /// One question about a key, or one change to it.
@@ -28,15 +30,18 @@ pub(in crate::store) struct Op {
 pub(in crate::store) enum Action {
     Charge(Requests),
     Adjust(Changes),
-    Usage(Target, Respond<SmallVec<[Usage; 2]>>),
+    Usage(Target, Respond<Vec<Statement>>),
     Reset(Target, Respond<()>),
-    /// It has the digest of the top-up's id.
-    TopUp(Target, KeyDigest, Respond<Result<TopUp, TopUpError>>),
+    /// It has the digest of the transfer's id.
+    Transfer(Target, Transfer, KeyDigest, Respond<Result<TopUp, TopUpError>>),
     Lockout(Visit),
     /// Puts an address on the list of locks, until a time on the store's clock.
     Enlist(ClientAddr, u64),
     /// Reads the page of that list that starts at a cursor, and the cursor of the next.
     ListLocks(Option<String>, Respond<(Option<String>, Vec<ClientAddr>)>),
+    /// Reads the names that the Layer has kept money under.
+    Names,
+    AddName(String),
     /// Does nothing, once all that came before it is done, and hears of any error.
     Barrier(mpsc::UnboundedSender<StoreError>),
 }
@@ -81,11 +86,12 @@ impl Op {
             Action::Charge(requests) => requests.fail(error),
             Action::Usage(_, respond) => respond.fail(error),
             Action::Reset(_, respond) => respond.fail(error),
-            Action::TopUp(_, _, respond) => respond.fail(error),
+            Action::Transfer(_, _, _, respond) => respond.fail(error),
             Action::Lockout(visit) => visit.fail(error, layer, key, self.now),
             Action::ListLocks(_, respond) => respond.fail(error),
             Action::Barrier(errors) => _ = errors.send(error.clone()),
-            Action::Adjust(_) | Action::Enlist(..) => {}
+            Action::Names => layer.on_names(None),
+            Action::Adjust(_) | Action::Enlist(..) | Action::AddName(_) => {}
         }
     }
 
@@ -116,11 +122,16 @@ impl Op {
     /// Takes over the work of the operation that is `next`, if the two can be one.
     pub(in crate::store) fn absorb(&mut self, next: &mut Self, layer: &RemoteLayer) -> bool {
         // A manual clock's time goes to the store with the operation.
+        let apart = if layer.clock.is_manual() { self.now.unix.abs_diff(next.now.unix) } else { 0 };
         let is_same_time = !layer.clock.is_manual() || self.now == next.now;
         match (&mut self.action, &mut next.action) {
             (Action::Charge(own), Action::Charge(other)) => is_same_time && own.absorb(other),
             (Action::Adjust(own), Action::Adjust(other)) => {
-                own.absorb(other).then(|| self.now = next.now).is_some()
+                let is_absorbed = apart < SECOND && own.absorb(other);
+                if is_absorbed {
+                    self.now = next.now;
+                }
+                is_absorbed
             }
             _ => false,
         }
@@ -144,7 +155,7 @@ impl Target {
 impl Context<'_> {
     /// Call this when the key may no longer be refused by the limits of `target`.
     pub(in crate::store) fn forget_refusals(&self, target: &Target) {
-        self.layer.remote.cache.forget(self.key, target.parts());
+        target.parts().for_each(|part| self.layer.remote.cache.forget(self.key, part.id()));
     }
 }
 

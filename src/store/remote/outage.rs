@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{RemoteKey, RemoteLayer};
 use crate::{
     key::ClientAddr,
-    limit::{Algorithm, Bucket, Change, FailureRule, Fit},
-    store::types::{Adjustment, Charge, Decision, LimitPart, Lookup, Part, Rule},
+    limit::{Algorithm, Bucket, Change, FailureRule, Fit, Moment, Usage},
+    store::types::{Adjustment, Charge, Decision, LimitPart, Lookup, Part, Rule, Settlement},
     util::time::{Micros, Now, Tick},
 };
 
@@ -30,12 +30,12 @@ impl RemoteLayer {
         self.fallbacks.increment(1);
         let mut decision = Decision::new(charge.now);
         if self.remote.outage == Outage::AllowAll {
-            decision.is_on_trust = true;
+            // Nothing is held. Caps and credits are told of the work when it has been done.
             return decision;
         }
 
         let (local, share) = (&self.remote.local, self.local_share(rules, charge));
-        decision.usage = local.usage(rules, &share);
+        decision.usage = local.usage(rules, &share).into_iter().map(|(usage, _)| usage).collect();
         if self.remote.outage == Outage::CountLocally {
             self.recall_rate_limits(rules, charge, &mut decision);
         }
@@ -60,10 +60,21 @@ impl RemoteLayer {
         counted
     }
 
+    /// Refuses a charge to the cap or balance at `limit` that the store must not be given.
+    #[cold]
+    pub(super) fn refuse_money(rules: &[Rule], limit: usize, now: Moment) -> Decision {
+        let mut decision = Decision::new(now);
+        decision.usage.resize(rules.len(), Usage::default());
+        decision.weigh(limit, &rules[limit], Fit::Unknown);
+        decision
+    }
+
     /// Adjusts a charge that was made in an outage.
     pub(super) fn adjust_alone(&self, rules: &[Rule], charge: &Charge, adjustment: Adjustment) {
         if self.remote.outage == Outage::CountLocally {
-            self.remote.local.adjust(rules, &self.local_share(rules, charge), &[adjustment]);
+            let settlement =
+                Settlement { adjustments: &[adjustment], listener: None, can_wait: false };
+            self.remote.local.settle(rules, &self.local_share(rules, charge), settlement);
         }
     }
 

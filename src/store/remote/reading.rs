@@ -4,8 +4,8 @@
 //! as in memory.
 
 use crate::{
-    limit::{Algorithm, Arithmetic, Balance, Debt, Fit, Moment, Opening, PeriodUsage, Usage},
-    store::types::LimitPart,
+    limit::{Algorithm, Arithmetic, Balance, Cap, Debt, Fit, Moment, Opening, PeriodUsage, Usage},
+    store::types::{Charge, Decision, LimitPart, Rule},
     util::time::{MINUTE, Tick},
 };
 
@@ -29,10 +29,31 @@ impl Reading {
 
     /// Whether it gives the right answers for `part` at `now`, if nothing has been charged since.
     pub(super) fn is_exact(&self, part: LimitPart<'_>, now: Moment) -> bool {
-        let [used, rises_at, _] = self.numbers;
-        !matches!(part.algorithm, Algorithm::Window(_))
-            || part.cost.is_none_or(|cost| cost == self.cost)
-                && (used == 0 || now.tick.0 < rises_at)
+        let [first, second, third] = self.numbers;
+        match part.algorithm {
+            Algorithm::Window(_) => {
+                part.cost.is_none_or(|cost| cost == self.cost)
+                    && (first == 0 || now.tick.0 < second)
+            }
+            // The store must hear of a new billing day.
+            Algorithm::Cap(cap) => !now.moves_period || cap.end_minute(now) == minute(third),
+            _ => true,
+        }
+    }
+
+    /// Returns what a cap's key spent in the period before. `history` is the rest of its state.
+    pub(in crate::store) fn previous(
+        &self,
+        cap: &Cap,
+        history: [u64; 3],
+        now: Moment,
+    ) -> Option<u64> {
+        let [spent, previous_plus_one, day] = history;
+        let (previous, end_minute) = (previous_plus_one.wrapping_sub(1), minute(self.numbers[2]));
+        cap.previous(
+            &PeriodUsage { spent, previous, end_minute, day: day as u8, ..Cap::UNUSED },
+            now,
+        )
     }
 
     /// Where the reading is not exact, the wait may be too short but is never too long.
@@ -51,12 +72,14 @@ impl Reading {
                 of(kind, Opening { at: Tick(first), used: second }, now, cost)
             }
             Algorithm::Slots(kind) => of(kind, first, now, cost),
-            Algorithm::Cap(kind) => {
-                let end_minute = u32::try_from(third / MINUTE).unwrap_or(u32::MAX);
-                of(kind, PeriodUsage { since: first, used: second, end_minute }, now, cost)
-            }
+            Algorithm::Cap(kind) => of(
+                kind,
+                PeriodUsage { spent: second, end_minute: minute(third), ..Cap::UNUSED },
+                now,
+                cost,
+            ),
             Algorithm::Credits(kind) => {
-                of(kind, Balance { granted: first, spent: second }, now, cost)
+                of(kind, Balance { granted: first, spent: second, held: 0 }, now, cost)
             }
         };
         (if part.cost.is_some() { fit } else { Fit::Now }, usage)
@@ -74,4 +97,32 @@ impl Reading {
         let rises_in = if limit == 0 { 0 } else { Tick(rises_at).since(now) };
         (fit, Usage { capacity: limit, used, rises_in })
     }
+}
+
+impl Decision {
+    /// Works out what the store decides from `readings`, each with whether its limit can fall short.
+    pub(super) fn from_readings(
+        rules: &[Rule],
+        charge: &Charge,
+        readings: &[(Reading, bool)],
+        now: Moment,
+    ) -> Self {
+        let cap =
+            rules.iter().zip(readings).position(|(rule, reading)| rule.has_overage && reading.1);
+        let split = cap.map(|limit| {
+            let (_, usage) = readings[limit].0.assess(charge.part(rules, limit), now);
+            charge.split(rules, limit, usage.remaining())
+        });
+        let (mut decision, parts) = (Self::new(now), split.as_ref().unwrap_or(charge).parts(rules));
+        for ((limit, part), (reading, is_short)) in parts.enumerate().zip(readings) {
+            let (fit, usage) = reading.assess(part, now);
+            decision.weigh(limit, part.rule, if *is_short { fit } else { Fit::Now });
+            decision.usage.push(usage);
+        }
+        decision
+    }
+}
+
+fn minute(date: u64) -> u32 {
+    u32::try_from(date / MINUTE).unwrap_or(u32::MAX)
 }

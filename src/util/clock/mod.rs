@@ -9,7 +9,6 @@ use futures_timer::Delay;
 
 pub use self::manual::ManualClock;
 use self::system::SystemClock;
-#[cfg(feature = "redis")]
 pub(crate) use self::system::unix_time;
 use crate::util::time::{Now, Tick};
 

@@ -45,7 +45,7 @@ fn bytes_are_bounded_as_windows_fill() {
 fn bytes_are_bounded_when_the_newest_keys_are_the_largest() {
     let (clock, max_bytes) = (ManualClock::new(), 256 << 10);
     let store = Store::from(MemoryStore::new().max_bytes(max_bytes));
-    use_each(&limiter_in(&store, &clock, UsageCap::monthly(5)), "pinned", 2_200, 1);
+    use_each(&limiter_in(&store, &clock, UsageCap::monthly(5)), "pinned", 1_400, 1);
     let windows = limiter_in(&store, &clock, SlidingWindow::new(10_000, HOUR));
     for _ in 0..300 {
         use_each(&windows, "busy", 50, 1);

@@ -92,7 +92,7 @@ fn any_step() -> impl Strategy<Value = Step> {
 fn policy(plans: &Plans) -> Policy {
     let plan =
         |specs: &[Spec]| specs.iter().fold(Plan::new(), |plan, spec| plan.limit(spec.limit()));
-    let every_kind = KINDS.map(|kind| Spec { kind, count: 1, mode: Mode::Plain });
+    let every_kind = KINDS.map(|kind| Spec { kind, count: 1, mode: Mode::Metered });
     Policy::new(plan(&plans[0])).plan("pro", plan(&plans[1])).plan("all", plan(&every_kind))
 }
 
@@ -101,19 +101,20 @@ struct Holding {
     layer: usize,
     spec: Spec,
     charges: Vec<usize>,
+    last_held: u64,
 }
 
 struct Request {
     real: InFlight,
     key: usize,
+    started: u64,
     cost: u64,
     holdings: Vec<Holding>,
     reserved: Option<u64>,
     added: Option<u64>,
     status: Option<u16>,
-    /// Layers that had no slot or meter to wait for, and settled when the status was known.
-    has_settled: [bool; 2],
-    waits_for_body: [bool; 2],
+    /// Whether each Layer has given the handler a meter, and so must wait to see if it adds work.
+    is_metered: [bool; 2],
 }
 
 struct World {
@@ -154,6 +155,13 @@ impl World {
         let count = self.requests.len();
         match step {
             Step::Pass(seconds) => {
+                // The model knows of only two periods.
+                let today = (self.now + u64::from(seconds)) / 86_400;
+                while let Some(request) =
+                    self.requests.iter().position(|it| it.started / 86_400 + 1 < today)
+                {
+                    self.play(Step::End { request });
+                }
                 self.clock.advance(seconds * SECOND);
                 self.now += u64::from(seconds);
             }
@@ -171,9 +179,7 @@ impl World {
             }
             _ if count == 0 => {}
             Step::Add { request, units } => {
-                let request = &mut self.requests[request % count];
-                request.real.meter.add(units);
-                *request.added.get_or_insert(0) += units;
+                self.with_request(request % count, |world, request| world.add(request, units))
             }
             Step::Reserve { request, units } => {
                 self.with_request(request % count, |world, request| world.reserve(request, units))
@@ -183,17 +189,16 @@ impl World {
                     if !request.real.has_responded() {
                         request.real.respond(status);
                         request.status = Some(status);
-                        (0..2)
-                            .filter(|&layer| !request.waits_for_body[layer])
-                            .collect::<Vec<_>>()
-                            .into_iter()
-                            .for_each(|layer| world.settle(request, layer));
+                        let is_metered = request.is_metered;
+                        world.settle(request, |it| {
+                            !is_metered[it.layer] && it.spec.kind != Kind::Slots
+                        });
                     }
                 })
             }
             Step::End { request } => {
                 let mut request = self.requests.remove(request % count);
-                (0..2).for_each(|layer| self.settle(&mut request, layer));
+                self.settle(&mut request, |_| true);
             }
         }
     }
@@ -235,28 +240,44 @@ impl World {
         let holding = |(layer, spec)| Holding {
             layer,
             spec,
+            last_held: now,
             charges: vec![self.ledger(layer, key, spec).charge(now, units(spec))],
         };
         let holdings = fitting.into_iter().map(holding).collect();
-        let waits_for_body = specs
-            .map(|specs| specs.iter().any(|spec| spec.kind == Kind::Slots || spec.is_metered()));
-        let (reserved, added, status, has_settled) = Default::default();
+        let is_metered = specs.map(|specs| specs.iter().any(|spec| spec.is_metered()));
+        let (reserved, added, status) = Default::default();
         self.requests.push(Request {
             real,
             key,
+            started: now,
             cost,
             holdings,
             reserved,
             added,
             status,
-            has_settled,
-            waits_for_body,
+            is_metered,
         });
     }
 
     fn held(&mut self, key: usize, holding: &Holding) -> u64 {
         let ledger = self.ledger(holding.layer, key, holding.spec);
         holding.charges.iter().map(|&charge| ledger.left_of(charge)).sum()
+    }
+
+    fn add(&mut self, request: &mut Request, units: u64) {
+        request.real.meter.add(units);
+        let (now, key, added) = (self.now, request.key, request.added.unwrap_or(0) + units);
+        request.added = Some(added);
+        for holding in request.holdings.iter_mut().filter(|holding| holding.spec.is_metered()) {
+            if let Some(more @ 1..) = added.checked_sub(self.held(key, holding)) {
+                let is_cap = holding.spec.kind == Kind::Cap;
+                let at =
+                    if is_cap { holding.last_held.max(now.saturating_sub(3_600)) } else { now };
+                holding
+                    .charges
+                    .push(self.ledger(holding.layer, key, holding.spec).charge(at, more));
+            }
+        }
     }
 
     fn reserve(&mut self, request: &mut Request, units: u64) {
@@ -277,23 +298,22 @@ impl World {
         assert_eq!(request.real.reserve(units).is_ok(), fits);
         if fits {
             for (holding, more) in shortfalls {
+                holding.last_held = now;
                 holding
                     .charges
                     .push(self.ledger(holding.layer, key, holding.spec).charge(now, more));
             }
         }
         request.reserved = Some(if fits { total } else { request.reserved.unwrap_or(0) });
+        for holding in request.holdings.iter().filter(|holding| holding.spec.is_metered()) {
+            self.refund_above(key, holding, request.reserved.max(request.added).unwrap());
+        }
     }
 
-    fn settle(&mut self, request: &mut Request, layer: usize) {
-        if std::mem::replace(&mut request.has_settled[layer], true) {
-            return;
-        }
-        let (now, key) = (self.now, request.key);
-        let holdings = || request.holdings.iter().filter(|holding| holding.layer == layer);
-        let did_work = holdings().any(|holding| holding.spec.is_metered())
-            && request.added.is_some_and(|added| added > 0);
-        for holding in holdings() {
+    fn settle(&mut self, request: &mut Request, is_due: impl Fn(&Holding) -> bool) {
+        for holding in request.holdings.extract_if(.., |it| is_due(it)).collect::<Vec<_>>() {
+            let did_work = request.is_metered[holding.layer] && request.added > Some(0);
+            let set_aside = request.reserved.unwrap_or(request.cost);
             let owed = match holding.spec.kind {
                 Kind::Slots => 0,
                 Kind::Cap | Kind::Credits
@@ -301,24 +321,23 @@ impl World {
                 {
                     0
                 }
-                _ if holding.spec.is_metered() => {
-                    request.added.or(request.reserved).unwrap_or(request.cost)
-                }
-                _ => request.cost,
+                _ if !holding.spec.is_metered() => request.cost,
+                _ if request.status.is_none() => set_aside.max(request.added.unwrap_or(0)),
+                _ => request.added.unwrap_or(set_aside),
             };
-            self.settled[layer][key] += owed * u64::from(holding.spec.kind == Kind::Credits);
+            self.settled[holding.layer][request.key] +=
+                owed * u64::from(holding.spec.kind == Kind::Credits);
+            self.refund_above(request.key, &holding, owed);
+        }
+    }
 
-            let held = self.held(key, holding);
-            let ledger = self.ledger(layer, key, holding.spec);
-            if owed > held {
-                ledger.charge(now, owed - held);
-            }
-            let mut excess = held.saturating_sub(owed);
-            for &charge in holding.charges.iter().rev() {
-                let units = ledger.left_of(charge).min(excess);
-                ledger.refund(now, charge, units);
-                excess -= units;
-            }
+    fn refund_above(&mut self, key: usize, holding: &Holding, kept: u64) {
+        let (now, mut excess) = (self.now, self.held(key, holding) - kept);
+        let ledger = self.ledger(holding.layer, key, holding.spec);
+        for &charge in holding.charges.iter().rev() {
+            let units = ledger.left_of(charge).min(excess);
+            ledger.refund(now, charge, units);
+            excess -= units;
         }
     }
 

@@ -234,10 +234,12 @@ fn lone_request_is_one_call_and_a_crowd_shares_them() {
         .limit(TokenBucket::new(10_000, MINUTE))
         .limit(tower_quota::UsageCap::monthly(10_000));
     let limiter = limiter.name("api").store(connected(patient(&server))).build().unwrap();
+    block_on(limiter.store().flush()).unwrap();
 
+    // Each request's settlement goes with the next request, unless a timer finds it first.
     let before = server.calls("evalsha");
     assert_eq!(passes(&limiter, "a", 100), 100);
-    assert_eq!(server.calls("evalsha") - before, 100);
+    assert!((100..103).contains(&(server.calls("evalsha") - before)));
 
     server.signal(rustix::process::Signal::STOP);
     let mut crowd: Vec<_> = (0..2_000_u64).map(|key| Box::pin(limiter.check(key))).collect();

@@ -116,7 +116,7 @@ fn replies_dropped_under_load() {
     let server = Server::start();
     let proxy = Proxy::to(&server);
     let load = Load::start(RedisStore::new(proxy.url()));
-    for step in ["credits", "refund", "hold"].repeat(2) {
+    for step in ["credits", "spend", "hold"].repeat(2) {
         for trap in [Trap::DropReply(step), Trap::Silence(step)] {
             proxy.set(trap);
             eventually("a reply is lost", || proxy.has_sprung());
@@ -158,11 +158,11 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
         assert_eq!(settled(trap), 1_000);
     }
     let mut balance = 1_000;
-    for (step, cost) in [("refund", 4), ("add", 25)] {
-        for trap in [Trap::DropReply(step), Trap::Hold(step)] {
+    for cost in [4, 25] {
+        for trap in [Trap::DropReply("spend"), Trap::Hold("spend")] {
             let permit = block_on(limiter.check_n("a", 10)).unwrap();
-            permit.meter().add(cost);
             proxy.set(trap);
+            permit.meter().add(cost);
             drop(permit);
             balance -= cost;
             assert_eq!(settled(trap), balance);
@@ -175,10 +175,10 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
     assert!(block_on(limiter.check("a")).is_err());
     assert_eq!(settled(Trap::DropReply("charge")), balance);
     let permit = block_on(limiter.check_n("a", 10)).unwrap();
+    proxy.release_after(Trap::DropReply("spend"));
     permit.meter().add(25);
-    proxy.release_after(Trap::DropReply("add"));
     drop(permit);
-    assert_eq!(settled(Trap::DropReply("add")), balance - 25);
+    assert_eq!(settled(Trap::DropReply("spend")), balance - 25);
 }
 
 #[test]
@@ -416,7 +416,8 @@ fn allow_all_charges_only_what_was_used_though_the_month_ends_meanwhile() {
     drop(block_on(limiter.check("a")));
     server.run();
     await_recovery(&store);
-    assert_eq!(block_on(limiter.usage("a")).unwrap()[0].used(), 260_001);
+    let usage = &block_on(limiter.usage("a")).unwrap()[0];
+    assert_eq!((usage.previous_used(), usage.used()), (Some(260_000), 1));
 }
 
 #[test]

@@ -145,7 +145,8 @@ fn redis_holds_no_credential_and_only_a_balance_lasts_for_ever() {
     );
     block_on(limiter.reset("unknown")).unwrap();
 
-    assert_eq!(keys(&server).len(), 5);
+    // One of them has the Layer's names.
+    assert_eq!(keys(&server).len(), 6);
     for key in keys(&server) {
         assert!(key.starts_with("tower-quota:1:") && !key.contains("s3cr3t"));
         let ttl: i64 = server.query(&format!("TTL {key}"));

@@ -4,7 +4,7 @@ pub(super) mod ops;
 mod reply;
 mod spec;
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use redis::Cmd;
 use rmp::encode::{self, ByteBuf};
@@ -18,7 +18,7 @@ use crate::{
     util::{
         clock::{Clock, unix_time},
         digest::KeyDigest,
-        time::{CENTURY, DAY, MINUTE, Micros, Now, SECOND, Tick, micros},
+        time::{CENTURY, DAY, HOUR, Micros, Now, SECOND, Tick, micros},
     },
 };
 
@@ -27,7 +27,8 @@ pub(super) const SCRIPT: &str = concat!(
     include_str!("../script/window.lua"),
     include_str!("../script/bucket.lua"),
     include_str!("../script/counters.lua"),
-    include_str!("../script/slots.lua"),
+    include_str!("../script/leases.lua"),
+    include_str!("../script/money.lua"),
     include_str!("../script/states.lua"),
     include_str!("../script/charge.lua"),
     include_str!("../script/steps.lua"),
@@ -43,8 +44,6 @@ pub(super) const JOURNAL_LIFE: Micros = DAY;
 
 /// A manual clock can go further, but Lua could not add a lock's length to it.
 const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
-
-const HOUR: Micros = 60 * MINUTE;
 
 /// Where things are in a key's part of the steps, which starts with one byte for the mode.
 const KEY_COUNT_AT: usize = 1;
@@ -105,8 +104,8 @@ enum SetId {
     Limits {
         rules: usize,
         parts: Option<usize>,
-        only: Option<usize>,
-        billing_day: Option<u8>,
+        range: Range<usize>,
+        billing_day: (Option<u8>, bool),
         hour: u64,
     },
     Lockout(FailureRule),
@@ -188,15 +187,20 @@ impl Call {
         self.tick.unwrap_or_default()
     }
 
-    /// Names all of the limits of `target`, or `only` one.
-    pub(super) fn limits(&mut self, target: &Target, only: Option<usize>) -> &mut Self {
+    /// Names the limits of `target` that are in `range`.
+    pub(super) fn limits(&mut self, target: &Target, range: Range<usize>) -> &mut Self {
         let Target { rules, charge } = target;
         // A cap's periods are worked out from an hour back, since the server's clock is not ours.
-        let (hour, billing_day) =
-            ((self.caller.date / HOUR).saturating_sub(1), charge.now.billing_day);
-        let from = Moment { unix: hour * HOUR, billing_day, ..Moment::default() };
+        let hour = (self.caller.date / HOUR).saturating_sub(1);
+        let from = Moment { unix: hour * HOUR, ..charge.now };
         let parts = charge.parts.as_ref().map(|parts| Arc::as_ptr(parts).addr());
-        let id = SetId::Limits { rules: Arc::as_ptr(rules).addr(), parts, only, billing_day, hour };
+        let id = SetId::Limits {
+            rules: Arc::as_ptr(rules).addr(),
+            parts,
+            range: range.clone(),
+            billing_day: (from.billing_day, from.moves_period),
+            hour,
+        };
         self.set(id, |call| {
             let spec = |limit| {
                 let part = target.part(limit);
@@ -208,8 +212,12 @@ impl Call {
                 );
                 spec
             };
-            only.map_or(0..rules.len(), |limit| limit..limit + 1).map(spec).collect()
+            range.map(spec).collect()
         })
+    }
+
+    pub(super) fn all_limits(&mut self, target: &Target) -> &mut Self {
+        self.limits(target, 0..target.rules.len())
     }
 
     /// Returns the place of a scoped hash among the call's. It has its key's hash tag, and so its slot.

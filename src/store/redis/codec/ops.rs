@@ -5,17 +5,14 @@ use smallvec::SmallVec;
 use super::{Call, Garbled, Reply};
 use crate::{
     error::{StoreError, TopUpError},
-    limit::{Balance, Change, MAX_COUNT},
+    limit::{Algorithm, Balance, Change, Class, MAX_COUNT, Spending, Transfer},
     store::{
         redis::link::Leases,
-        remote::{Action, AddressRecord, AddressRequest, Context, Op, Reading},
-        types::{Adjustment, LimitPart, TopUp},
+        remote::{Action, AddressRecord, AddressRequest, Context, Effect, Op, Reading},
+        types::{LimitPart, TopUp},
     },
     util::time::Tick,
 };
-
-/// More than any limit or balance, and small enough for Lua to add to one.
-const MAX_UNITS: u64 = 1 << 52;
 
 const FIRST_PAGE: &str = "0";
 
@@ -24,34 +21,31 @@ pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leas
         Action::Charge(requests) => {
             let target = &requests.target;
             leases.expect(target);
-            call.step("charge").limits(target, None).number(target.charge.cost.min(MAX_COUNT + 1));
+            call.step("charge").all_limits(target).number(target.charge.cost.min(MAX_COUNT + 1));
             call.number(requests.len() as u64).number(requests.wants_usage.into());
         }
         Action::Adjust(changes) => {
-            for adjustment in changes.iter() {
-                let (target, limit) = (&changes.target, Some(adjustment.limit()));
-                match adjustment {
-                    Adjustment::Charge { units: 0, .. } | Adjustment::Refund { units: 0, .. } => {
-                        continue;
-                    }
-                    Adjustment::Charge { units, .. } => {
-                        call.step("add").limits(target, limit).number(units)
-                    }
-                    Adjustment::Refund { units, stamp, .. } => call
-                        .step("refund")
-                        .limits(target, limit)
-                        .number(units)
-                        .number(stamp.tick.0)
-                        .number(stamp.unix),
+            for change in &changes.list {
+                let (stamp, units) = (change.stamp, change.units);
+                let step = match change.effect {
+                    Effect::Add => "add",
+                    Effect::Refund => "refund",
+                    Effect::Spend => "spend",
                 };
+                call.step(step).limits(&change.target, change.limits()).number(units);
+                match change.effect {
+                    Effect::Add => {}
+                    Effect::Refund => _ = call.number(stamp.tick.0),
+                    Effect::Spend => _ = call.number(change.covered).number(stamp.unix),
+                }
             }
         }
-        Action::Usage(target, _) => _ = call.step("usage").limits(target, None),
-        Action::Reset(target, _) => _ = call.step("reset").limits(target, None),
-        Action::TopUp(target, receipt, _) => {
-            call.step("top_up").limits(target, None);
-            receipt
-                .with_hex(|receipt| call.text(receipt).number(target.charge.cost.min(MAX_UNITS)));
+        Action::Usage(target, _) => _ = call.step("usage").all_limits(target),
+        Action::Reset(target, _) => _ = call.step("reset").all_limits(target),
+        Action::Transfer(target, transfer, receipt, _) => {
+            let kind = if *transfer == Transfer::TopUp { "top_up" } else { "debit" };
+            call.step("transfer").all_limits(target).text(kind);
+            receipt.with_hex(|it| call.text(it).number(target.charge.cost.min(MAX_COUNT + 1)));
         }
         Action::Lockout(visit) => {
             let now = call.tick();
@@ -77,6 +71,8 @@ pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leas
         Action::ListLocks(cursor, _) => {
             _ = call.step("list").text(cursor.as_deref().unwrap_or(FIRST_PAGE))
         }
+        Action::Names => _ = call.step("names"),
+        Action::AddName(entry) => _ = call.step("add_name").text(entry),
         Action::Barrier(_) => {}
     }
 }
@@ -99,7 +95,12 @@ pub(in crate::store::redis) fn read(
                 .not_before(context.now.tick.plus(lead));
             let is_any_refused = admitted < requests.len() as u64;
             let mut readings = SmallVec::<[_; 4]>::new();
+            let (mut periods, mut overage) = (SmallVec::<[_; 4]>::new(), 0);
             for part in requests.target.parts() {
+                let [period, rest] =
+                    if part.rule.class == Class::Cap { reply.numbers()? } else { [0; 2] };
+                periods.push(period);
+                overage = overage.max(rest);
                 let is_short = if part.rule.is_shadow && part.cost.is_some() {
                     reply.number()? == 0
                 } else {
@@ -109,26 +110,46 @@ pub(in crate::store::redis) fn read(
                     readings.push((Reading::new(reply.numbers()?, part), is_short));
                 }
             }
-            let admission =
-                requests.finish(admitted as usize, now, &readings, context).ok_or(Garbled)?;
-            leases.take(&requests.target, &admission, admitted);
-        }
-        Action::Adjust(changes) => changes.outdate_refusals(context.layer, context.key),
-        Action::Usage(target, respond) => {
-            let usage = |part: LimitPart<'_>| {
-                let now = target.charge.now.moved_to(context.now).not_before(Tick(reply.number()?));
-                Ok(Reading::new(reply.numbers()?, part).assess(part, now).1)
+            let hold = |target: &_, limit: usize, units| {
+                leases.take((target, limit), units, now.unix, periods[limit]);
             };
-            respond.with(target.parts().map(usage).collect::<Result<_, Garbled>>()?);
+            requests
+                .finish((admitted as usize, overage), now, &readings, context, hold)
+                .ok_or(Garbled)?;
+        }
+        Action::Adjust(changes) => {
+            changes.forget_refusals(context);
+            for change in &mut changes.list {
+                let mut spendings = SmallVec::<[_; 2]>::new();
+                for _ in change.limits().filter(|_| change.effect == Effect::Spend) {
+                    let [before, units, capacity, is_late] = reply.numbers()?;
+                    let after = before.checked_add(units).ok_or(Garbled)?;
+                    spendings.push(Spending { before, after, capacity, is_late: is_late == 1 });
+                }
+                change.finish(&mut spendings, context);
+            }
+        }
+        Action::Usage(target, respond) => {
+            let statement = |part: LimitPart<'_>| {
+                let now = target.charge.now.moved_to(context.now).not_before(Tick(reply.number()?));
+                let reading = Reading::new(reply.numbers()?, part);
+                let previous = match part.algorithm {
+                    Algorithm::Cap(cap) => reading.previous(cap, reply.numbers()?, now),
+                    _ => None,
+                };
+                Ok((reading.assess(part, now).1, previous))
+            };
+            respond.with(target.parts().map(statement).collect::<Result<_, Garbled>>()?);
         }
         Action::Reset(target, respond) => {
             context.forget_refusals(target);
             respond.with(());
         }
-        Action::TopUp(target, _, respond) => {
+        Action::Transfer(target, _, _, respond) => {
             let [outcome, granted, spent] = reply.numbers()?;
             context.forget_refusals(target);
-            let top_up = TopUp { is_new: outcome == 1, balance: Balance { granted, spent }.net() };
+            let top_up =
+                TopUp { is_new: outcome == 1, balance: Balance { granted, spent, held: 0 }.net() };
             respond.with(if outcome <= 1 { Ok(top_up) } else { Err(TopUpError::TooLarge) });
         }
         Action::Lockout(visit) => {
@@ -150,7 +171,8 @@ pub(in crate::store::redis) fn read(
                     .fail(&StoreError::new("the list of locks in Redis is in an unknown format")),
             }
         }
-        Action::Enlist(..) | Action::Barrier(_) => {}
+        Action::Names => context.layer.on_names(Some(&reply.text()?.lines().collect::<Vec<_>>())),
+        Action::Enlist(..) | Action::AddName(_) | Action::Barrier(_) => {}
     }
     Ok(())
 }

@@ -36,19 +36,23 @@ impl RuleSpec {
             Algorithm::Cap(cap) => {
                 let end = |unix| Micros::from(cap.end_minute(Moment { unix, ..from })) * MINUTE;
                 let first_end = end(from.unix);
-                let numbers = smallvec![
+                let mut numbers: SmallVec<_> = smallvec![
                     ("limit", cap.limit),
+                    ("day", cap.day(from).into()),
+                    ("reach", cap.period_and_a_half()),
                     ("memory", Cap::MEMORY),
                     ("from", from.unix),
                     ("first_end", first_end),
                     ("second_end", end(first_end)),
                 ];
+                numbers.extend(from.moves_period.then_some(("moves", 1)));
+                numbers.extend(rule.has_overage.then_some(("has_overage", 1)));
                 ("cap", numbers)
             }
             Algorithm::Credits(_) => ("credits", smallvec![]),
         };
         numbers.extend(rule.is_shadow.then_some(("shadow", 1)));
-        let (name, shape) = (&*rule.name, &*rule.shape.name);
+        let (name, shape) = (&*rule.stored_name, &*rule.shape.name);
         Self {
             field: if name == shape { name.into() } else { [name, "/", shape].concat() },
             kind,

@@ -1,6 +1,7 @@
 //! Takes in messages, and decides what each key waits for. It does no I/O and never blocks.
 
 use std::{
+    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -15,20 +16,23 @@ use tokio::{
 };
 
 use super::{
-    CONNECT_TIMEOUT, Inbox, Message,
+    CONNECT_TIMEOUT, Command, Inbox, Message,
     node::{Log, NodeState, Nodes},
     queue::Queue,
+    unhurried::Unhurried,
 };
 use crate::{
     error::StoreError,
     store::redis::RedisSettings,
-    util::{digest::KeyDigest, log},
+    util::{digest::KeyDigest, log, worker::Job},
 };
 
 /// How often to try again what a server that is up would not take.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a second batch waits, unless some message comes first.
 const STAGGER: Duration = Duration::from_millis(1);
+/// How long unhurried operations are gathered. With renewals, a stream makes under five calls a second.
+const GATHERING: Duration = Duration::from_millis(300);
 /// How long stopping waits for what is still to be sent.
 const GRACE: Duration = Duration::from_secs(1);
 /// The most settlements that are kept for when Redis is back.
@@ -39,7 +43,7 @@ pub(super) struct Driver {
     pub(super) settings: Arc<RedisSettings>,
     pub(super) inbox: Inbox,
     pub(super) nodes: Nodes,
-    /// Only keys that have commands or hold slots.
+    /// Only keys that have commands or leases.
     pub(super) queues: HashMap<KeyDigest, Queue>,
     /// Names this process in Redis. It fits a Lua number.
     pub(super) instance: u64,
@@ -48,6 +52,10 @@ pub(super) struct Driver {
     /// Each command that is kept though nobody waits has a clone.
     debts: Arc<()>,
     is_down: Arc<AtomicBool>,
+    unhurried: Arc<Unhurried>,
+    gathered_by: Option<Instant>,
+    /// They are in the order in which they are due.
+    jobs: VecDeque<(Instant, Job)>,
     awaiting_readiness: Vec<oneshot::Sender<Result<(), StoreError>>>,
     /// No deadline is earlier.
     next_deadline: Option<Instant>,
@@ -61,6 +69,7 @@ impl Driver {
         settings: Arc<RedisSettings>,
         inbox: Inbox,
         is_down: Arc<AtomicBool>,
+        unhurried: Arc<Unhurried>,
     ) -> Self {
         Self {
             nodes: Nodes::start(Arc::clone(&settings), inbox.clone()),
@@ -72,6 +81,9 @@ impl Driver {
             log: Log::new(),
             debts: Arc::new(()),
             is_down,
+            unhurried,
+            gathered_by: None,
+            jobs: VecDeque::new(),
             awaiting_readiness: Vec::new(),
             next_deadline: None,
             next_retry: Instant::now(),
@@ -83,11 +95,14 @@ impl Driver {
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         let (mut messages, mut next_send) = (Vec::new(), None);
         while !self.may_stop(inbox.is_empty()) {
-            let timers = [self.next_retry, self.next_renewal].into_iter();
-            let wake_at =
-                timers.chain(next_send).chain(self.next_deadline).chain(self.stop_by).min();
+            let next_job = self.jobs.front().map(|&(due, _)| due);
+            let timers = [next_send, next_job, self.next_deadline, self.gathered_by, self.stop_by];
+            let wake_at = timers
+                .into_iter()
+                .flatten()
+                .fold(self.next_retry.min(self.next_renewal), Instant::min);
             let arrival = inbox.recv_many(&mut messages, MESSAGES_PER_TURN);
-            _ = timeout_at(wake_at.unwrap_or(self.next_retry), arrival).await;
+            _ = timeout_at(wake_at, arrival).await;
 
             let now = Instant::now();
             messages.drain(..).for_each(|message| self.take(message, now));
@@ -106,7 +121,7 @@ impl Driver {
 
     fn take(&mut self, message: Message, now: Instant) {
         match message {
-            Message::Command { layer, key, command, deadline } => {
+            Message::Command(Command { layer, key, op: command }, deadline) => {
                 let queue = self
                     .queues
                     .entry(key.id)
@@ -126,13 +141,16 @@ impl Driver {
                 }
                 self.schedule(key.id, now);
             }
-            Message::Release { key, id } => {
-                if let Some(queue) = self.queues.get_mut(&key) {
-                    queue.leases.release(id);
+            Message::Unhurried => _ = self.gathered_by.get_or_insert(now + GATHERING),
+            Message::Hurried(command, next) => {
+                self.take(Message::Command(command, None), now);
+                if let Some(next) = next {
+                    self.take(*next, now);
                 }
-                self.schedule(key, now);
             }
+            Message::InASecond(job) => self.jobs.push_back((now + Duration::from_secs(1), job)),
             Message::Flush(errors) => {
+                self.take_unhurried(now);
                 let deadline = now + self.settings.deadline + CONNECT_TIMEOUT;
                 for queue in
                     self.queues.values_mut().filter(|queue| queue.has_work() || queue.is_in_flight)
@@ -143,7 +161,10 @@ impl Driver {
                 self.schedule_all(now);
             }
             Message::Ready(respond) => self.awaiting_readiness.push(respond),
-            Message::Stop => self.stop_by = Some(now + GRACE),
+            Message::Stop => {
+                self.take_unhurried(now);
+                self.stop_by = Some(now + GRACE);
+            }
             Message::Layout(layout) => {
                 self.nodes.adopt(layout);
                 self.schedule_all(now);
@@ -154,6 +175,13 @@ impl Driver {
                 self.change_state(node, outcome.map_or_else(NodeState::Down, NodeState::Up), now);
             }
             Message::BatchResult(result) => self.on_reply(*result, now),
+        }
+    }
+
+    fn take_unhurried(&mut self, now: Instant) {
+        self.gathered_by = None;
+        for command in self.unhurried.take_all() {
+            self.take(Message::Command(command, None), now);
         }
     }
 
@@ -222,6 +250,12 @@ impl Driver {
     }
 
     fn keep_time(&mut self, now: Instant) {
+        if self.gathered_by.is_some_and(|due| due <= now) {
+            self.take_unhurried(now);
+        }
+        while let Some((_, job)) = self.jobs.pop_front_if(|(due, _)| *due <= now) {
+            job();
+        }
         if self.next_deadline.is_some_and(|deadline| deadline <= now) {
             let error = late(&self.settings);
             if self.queues.values().any(|queue| queue.is_overdue(now)) && self.log.has_room() {
@@ -244,7 +278,7 @@ impl Driver {
                 if queue.abandon_unconfirmed(now) && self.log.has_room() {
                     let key = queue.name.clone();
                     log::emit(
-                        move || tracing::error!(target: "tower_quota", key, "a call to Redis was lost a day ago, and may have charged a request that got a 503"),
+                        move || tracing::error!(target: "tower_quota", key, "a call to Redis was lost a day ago, and the usage in it may be unbilled"),
                     );
                 }
             }

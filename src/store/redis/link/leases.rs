@@ -1,13 +1,15 @@
-//! The concurrency slots that this instance holds of one key.
+//! What this instance holds of one key: concurrency slots, and units of caps and credits.
 //!
-//! Redis is told how many there are, and never to free one. So saying it again does no harm, and
-//! puts right whatever a lost call or a restart of the server has done.
+//! Redis is told how many there are, and never to free some. So saying it again does no harm, and
+//! puts right whatever a lost call or a restart of the server has done. If the instance dies, they lapse.
 
-use crate::store::{redis::codec::Call, remote::Target};
 use crate::{
     limit::Class,
-    store::types::{Decision, LimitPart},
-    util::digest::KeyDigest,
+    store::{
+        redis::codec::Call,
+        remote::{Release, Target},
+    },
+    util::{digest::KeyDigest, time::Micros},
 };
 
 #[derive(Default)]
@@ -17,40 +19,48 @@ struct Lease {
     id: KeyDigest,
     /// The limit is the one at this position.
     target: (Target, usize),
-    slots: u64,
+    units: u64,
+    /// Names the period of a cap that the units are held in. A reset starts another.
+    period: u64,
+    /// The date of the earliest hold in that period.
+    held_from: Micros,
     is_due: bool,
     is_in_flight: bool,
 }
 
 impl Leases {
-    /// A call is about to ask for a slot, and may take one without this instance hearing of it.
+    /// A call is about to ask for units, and may take them without this instance hearing of it.
     pub(in crate::store::redis) fn expect(&mut self, target: &Target) {
-        for (limit, part) in slot_limits(target) {
-            if self.find(part.id()).is_none() {
-                let (id, target) = (part.id(), (target.clone(), limit));
-                self.0.push(Lease { id, target, slots: 0, is_due: false, is_in_flight: false });
+        for (limit, part) in target.parts().enumerate() {
+            if part.rule.class != Class::Rate && (part.cost.is_some() || part.rule.is_overage) {
+                self.open(target, limit);
             }
         }
     }
 
-    /// So many requests have each had this `admission`.
+    /// The limit at this position has taken `units` at `date`, in `period`.
     pub(in crate::store::redis) fn take(
         &mut self,
-        target: &Target,
-        admission: &Decision,
-        count: u64,
+        (target, limit): (&Target, usize),
+        units: u64,
+        date: Micros,
+        period: u64,
     ) {
-        self.expect(target);
-        for (_, part) in slot_limits(target).filter(|&(limit, _)| admission.has_charged(limit)) {
-            if let Some(lease) = self.find(part.id()) {
-                lease.slots += count;
+        if units > 0 && target.rules[limit].class != Class::Rate {
+            let lease = self.open(target, limit);
+            if lease.period != period {
+                (lease.period, lease.units, lease.held_from) = (period, 0, date);
             }
+            (lease.units, lease.held_from) = (lease.units + units, lease.held_from.min(date));
         }
     }
 
-    pub(super) fn release(&mut self, id: KeyDigest) {
-        if let Some(lease) = self.find(id) {
-            (lease.slots, lease.is_due) = (lease.slots.saturating_sub(1), true);
+    pub(super) fn release(&mut self, release: &mut Release) {
+        let units = std::mem::take(&mut release.units);
+        if let Some(lease) = self.0.iter_mut().find(|lease| lease.id == release.id)
+            && release.stamp.unix >= lease.held_from
+        {
+            (lease.units, lease.is_due) = (lease.units.saturating_sub(units), true);
         }
     }
 
@@ -60,7 +70,9 @@ impl Leases {
 
     pub(super) fn write(&mut self, call: &mut Call) {
         for lease in self.0.iter_mut().filter(|lease| lease.is_due) {
-            call.step("hold").limits(&lease.target.0, Some(lease.target.1)).number(lease.slots);
+            let (target, limit) = &lease.target;
+            call.step("hold").limits(target, *limit..limit + 1);
+            call.number(lease.units).number(lease.period);
             (lease.is_due, lease.is_in_flight) = (false, true);
         }
     }
@@ -70,7 +82,7 @@ impl Leases {
         for lease in &mut self.0 {
             lease.is_due |= std::mem::take(&mut lease.is_in_flight) && !has_run;
         }
-        self.0.retain(|lease| lease.slots > 0 || lease.is_due);
+        self.0.retain(|lease| lease.units > 0 || lease.is_due);
     }
 
     pub(super) fn are_due(&self) -> bool {
@@ -81,13 +93,20 @@ impl Leases {
         self.0.is_empty()
     }
 
-    fn find(&mut self, id: KeyDigest) -> Option<&mut Lease> {
-        self.0.iter_mut().find(|lease| lease.id == id)
+    fn open(&mut self, target: &Target, limit: usize) -> &mut Lease {
+        let id = target.part(limit).id();
+        let place = self.0.iter().position(|lease| lease.id == id).unwrap_or_else(|| {
+            self.0.push(Lease {
+                id,
+                target: (target.clone(), limit),
+                units: 0,
+                period: 0,
+                held_from: Micros::MAX,
+                is_due: false,
+                is_in_flight: false,
+            });
+            self.0.len() - 1
+        });
+        &mut self.0[place]
     }
-}
-
-fn slot_limits(target: &Target) -> impl Iterator<Item = (usize, LimitPart<'_>)> {
-    let takes_slot =
-        |part: &LimitPart<'_>| part.rule.class == Class::Concurrency && part.cost.is_some();
-    target.parts().enumerate().filter(move |(_, part)| takes_slot(part))
 }

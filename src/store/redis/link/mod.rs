@@ -13,6 +13,7 @@ mod leases;
 mod node;
 mod queue;
 mod topology;
+mod unhurried;
 
 use std::{
     io,
@@ -30,7 +31,10 @@ use tokio::{
 };
 
 pub(super) use self::leases::Leases;
-use self::{batch::BatchResult, connection::Connection, driver::Driver, topology::Layout};
+use self::{
+    batch::BatchResult, connection::Connection, driver::Driver, topology::Layout,
+    unhurried::Unhurried,
+};
 use super::RedisSettings;
 use crate::{
     error::StoreError,
@@ -38,7 +42,7 @@ use crate::{
         remote::{Link, Op, Patience, RemoteKey, RemoteLayer},
         types::Wait,
     },
-    util::{digest::KeyDigest, log},
+    util::{log, worker::Job},
 };
 
 /// For a connection and its handshake.
@@ -48,9 +52,9 @@ struct Handle {
     inbox: Inbox,
     deadline: Duration,
     is_down: Arc<AtomicBool>,
+    unhurried: Arc<Unhurried>,
 }
 
-/// Dropping it waits a moment for the thread to send what is left.
 pub(super) struct LinkThread {
     inbox: Inbox,
     thread: Option<JoinHandle<()>>,
@@ -58,18 +62,21 @@ pub(super) struct LinkThread {
 
 type Inbox = mpsc::UnboundedSender<Message>;
 
+/// An operation, and whose it is.
+struct Command {
+    layer: Arc<RemoteLayer>,
+    key: RemoteKey,
+    op: Box<Op>,
+}
+
 enum Message {
-    /// With no `deadline` nobody waits for it, and it is kept through an outage.
-    Command {
-        layer: Arc<RemoteLayer>,
-        key: RemoteKey,
-        command: Box<Op>,
-        deadline: Option<Instant>,
-    },
-    Release {
-        key: KeyDigest,
-        id: KeyDigest,
-    },
+    /// With no deadline nobody waits for it, and it is kept through an outage.
+    Command(Command, Option<Instant>),
+    /// There are unhurried operations again.
+    Unhurried,
+    /// One of those, and what follows it.
+    Hurried(Command, Option<Box<Message>>),
+    InASecond(Job),
     /// Hears of any error, and is dropped once all that came before it is done.
     Flush(mpsc::UnboundedSender<StoreError>),
     Ready(oneshot::Sender<Result<(), StoreError>>),
@@ -84,12 +91,18 @@ enum Message {
 
 pub(super) fn start(settings: Arc<RedisSettings>) -> io::Result<(Box<dyn Link>, LinkThread)> {
     let (inbox, messages) = mpsc::unbounded_channel();
-    let link =
-        Handle { inbox: inbox.clone(), deadline: settings.deadline, is_down: Arc::default() };
-    let (own_inbox, is_down) = (inbox.clone(), Arc::clone(&link.is_down));
+    let (is_down, unhurried) = (Arc::default(), Arc::default());
+    let link = Handle {
+        inbox: inbox.clone(),
+        deadline: settings.deadline,
+        is_down: Arc::clone(&is_down),
+        unhurried: Arc::clone(&unhurried),
+    };
+    let own_inbox = inbox.clone();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let thread = thread::Builder::new().name("tower-quota-redis".into()).spawn(move || {
-        let driver = async { Driver::new(settings, own_inbox, is_down).run(messages).await };
+        let driver =
+            async { Driver::new(settings, own_inbox, is_down, unhurried).run(messages).await };
         log::on_store_thread(|| runtime.block_on(driver));
         // A name lookup cannot be cancelled, and is not worth waiting for.
         runtime.shutdown_background();
@@ -104,23 +117,24 @@ impl Link for Handle {
     }
 
     fn send(&self, layer: &Arc<RemoteLayer>, key: RemoteKey, op: Op, patience: Patience) {
+        let command = Command { layer: Arc::clone(layer), key, op: Box::new(op) };
         let patience = match patience {
+            Patience::Unhurried => return self.unhurried.keep(command, &self.inbox),
             Patience::None => None,
-            Patience::AddressRequest => Some(self.deadline),
+            Patience::Request => Some(self.deadline),
             Patience::Operator => Some(self.deadline + CONNECT_TIMEOUT),
         };
         // This is not Tokio's reading, which a test may have paused.
         let deadline = patience.map(|patience| (std::time::Instant::now() + patience).into());
-        _ = self.inbox.send(Message::Command {
-            layer: Arc::clone(layer),
-            key,
-            command: Box::new(op),
-            deadline,
-        });
+        self.unhurried.hurry(key, Some(Message::Command(command, deadline)), &self.inbox);
     }
 
-    fn release(&self, key: RemoteKey, id: KeyDigest) {
-        _ = self.inbox.send(Message::Release { key: key.id, id });
+    fn hurry(&self, key: RemoteKey) {
+        self.unhurried.hurry(key, None, &self.inbox);
+    }
+
+    fn in_a_second(&self, job: Job) {
+        _ = self.inbox.send(Message::InASecond(job));
     }
 
     fn flush(&self) -> Wait<Result<(), StoreError>> {
@@ -143,10 +157,9 @@ impl LinkThread {
         _ = self.inbox.send(Message::Ready(sender));
         answer.await.unwrap_or_else(|_| Err(StoreError::stopped()))
     }
-}
 
-impl Drop for LinkThread {
-    fn drop(&mut self) {
+    /// Waits a moment for the thread to send what is left.
+    pub(super) fn stop(&mut self) {
         _ = self.inbox.send(Message::Stop);
         // A command can hold the last clone of the store, and be dropped on the thread itself.
         if let Some(thread) = self.thread.take_if(|it| it.thread().id() != thread::current().id()) {

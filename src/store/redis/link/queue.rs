@@ -89,24 +89,40 @@ impl Queue {
     }
 
     pub(super) fn push_awaited(&mut self, mut command: Box<Op>, deadline: Instant) {
-        if !self.absorbs(&mut command, Some(deadline)) {
+        if !self.absorbs(&mut command, deadline) {
             self.entries.push_back(QueuedOp { command, deadline: Some(deadline), debt: None });
             self.awaited += 1;
         }
     }
 
     /// Returns false if there is no `room` for `command`, and it cannot join the one before.
+    ///
+    /// It goes ahead of those who still wait. So they meet what it changes, and can still be joined.
     pub(super) fn push_owed(&mut self, mut command: Box<Op>, room: Option<Arc<()>>) -> bool {
-        let entry = |debt, command| QueuedOp { command, deadline: None, debt: Some(debt) };
-        self.absorbs(&mut command, None)
-            || room.map(|debt| self.entries.push_back(entry(debt, command))).is_some()
+        let unsent = self.entries.range(self.sent..);
+        let place = match self.entries.back() {
+            Some(last) if last.debt.is_none() => {
+                self.sent + unsent.take_while(|entry| entry.debt.is_some()).count()
+            }
+            _ => self.entries.len(),
+        };
+        let before = self.entries.range_mut(self.sent..place).next_back();
+        if before.is_some_and(|before| before.command.absorb(&mut command, &self.layer)) {
+            return true;
+        }
+        if room.is_none() {
+            release(&mut command, &mut self.leases);
+            return false;
+        }
+        self.entries.insert(place, QueuedOp { command, deadline: None, debt: room });
+        true
     }
 
     /// Commands that are joined share the earlier deadline, so it must be nearly the same.
-    fn absorbs(&mut self, command: &mut Op, deadline: Option<Instant>) -> bool {
+    fn absorbs(&mut self, command: &mut Op, deadline: Instant) -> bool {
         let margin = self.layer.remote.deadline / 20;
         self.entries.range_mut(self.sent..).next_back().is_some_and(|last| {
-            deadline <= last.deadline.map(|deadline| deadline + margin)
+            last.deadline.is_some_and(|own| deadline <= own + margin)
                 && last.command.absorb(command, &self.layer)
         })
     }
@@ -130,11 +146,14 @@ impl Queue {
             call.key(name, Mode::Recovery, |call| _ = call.number(number));
             return 1;
         }
-        if self.leases.are_due() {
-            // Slots are freed first, so the settlements of their requests must come next.
-            self.entries.make_contiguous().sort_by_key(|entry| entry.debt.is_none());
-        }
         self.sent = self.entries.len().min(MAX_COMMANDS);
+        for entry in self.entries.range_mut(..self.sent) {
+            release(&mut entry.command, &mut self.leases);
+        }
+        if self.leases.are_due() {
+            // Leases are written first, so what their requests have spent must come next.
+            self.entries.make_contiguous()[..self.sent].sort_by_key(|entry| entry.debt.is_none());
+        }
         let commands = || self.entries.range(..self.sent).map(|entry| &entry.command);
         let is_journaled = commands().any(|command| command.if_lost() == IfLost::FindOut);
         self.journaled = is_journaled.then_some((call.number, now));
@@ -263,5 +282,12 @@ impl Queue {
 impl QueuedOp {
     fn is_wanted(&self) -> bool {
         self.deadline.is_some() || self.debt.is_some()
+    }
+}
+
+/// Takes what `command` lets go of out of the leases. Doing so again changes nothing.
+fn release(command: &mut Op, leases: &mut Leases) {
+    if let Action::Adjust(changes) = &mut command.action {
+        changes.releases.iter_mut().for_each(|release| leases.release(release));
     }
 }

@@ -20,25 +20,43 @@ local function make_other_steps()
 
   function steps.refund(index)
     local limit = sets[input[index + 1]][1]
-    local units, stamp, stamp_date = unpack(input, index + 2, index + 4)
+    local units, stamp = input[index + 2], input[index + 3]
     local state = load(limit)
     -- What a reset has forgiven must not be taken out of later usage.
-    if stamp >= (state.reset_at or 0) then
-      limit.kind.refund(limit, state, max(now, state.latest), units, stamp, stamp_date)
+    if stamp >= state.reset_at then
+      limit.kind.refund(limit, state, max(now, state.latest), units, stamp)
       touch(limit, state)
     end
-    return index + 5
+    return index + 4
   end
 
-  -- Says how many slots this instance holds, and so is safe to repeat.
+  -- Says how many slots or units this instance holds, and so is safe to repeat.
   function steps.hold(index)
     local limit = sets[input[index + 1]][1]
     local state = load(limit)
     if state.own + input[index + 2] > 0 then
-      limit.kind.commit(limit, state, now, input[index + 2] - state.own)
+      limit.kind.hold(limit, state, input[index + 2], input[index + 3])
       touch(limit, state)
     end
-    return index + 3
+    return index + 4
+  end
+
+  -- Spends from a cap or a balance, and what is left over from the next. For each it answers what had
+  -- been spent, what it took, its capacity, and whether that went to the period before.
+  function steps.spend(index)
+    local units, covered, work_date = unpack(input, index + 2, index + 4)
+    for _, limit in ipairs(sets[input[index + 1]]) do
+      if units > 0 then
+        local state = load(limit)
+        local rest, before, taken, capacity, late = limit.kind.spend(limit, state, units, covered, work_date)
+        touch(limit, state)
+        answer(before, taken, capacity, late)
+        units = rest
+      else
+        answer(0, 0, 0, 0)
+      end
+    end
+    return index + 5
   end
 
   function steps.usage(index)
@@ -47,6 +65,9 @@ local function make_other_steps()
       local at = max(now, state.latest)
       limit.kind.room(limit, state, at)
       answer(at, limit.kind.report(limit, state, 0))
+      if limit.kind.has_periods then
+        answer(limit.kind.history(state))
+      end
     end
     return index + 2
   end
@@ -62,19 +83,34 @@ local function make_other_steps()
     return index + 2
   end
 
-  -- Answers 0 if the id is known, 1 if the amount is added, or 2 if it is too large; and the balance.
-  function steps.top_up(index)
-    local limit, receipt = sets[input[index + 1]][1], 'top-up:' .. input[index + 2]
+  -- Answers 0 if the id is known, 1 if the amount is moved, or 2 if it is too large; and the balance.
+  function steps.transfer(index)
+    local limit, receipt = sets[input[index + 1]][1], 'top-up:' .. input[index + 3]
     local state, outcome = load(limit), 2
     if get(limit.hash, receipt) then
       outcome = 0
-    elseif limit.kind.top_up(state, input[index + 3]) then
+    elseif limit.kind.transfer(state, input[index + 2], input[index + 4]) then
       put(limit.hash, receipt, '')
       touch(limit, state)
       outcome = 1
     end
     answer(outcome, state.granted, state.spent)
-    return index + 4
+    return index + 5
+  end
+
+  -- The two steps of the names that a Layer has kept money under, each on a line of its own.
+  function steps.names(index)
+    answer(get(own, 'names') or '')
+    return index + 1
+  end
+
+  function steps.add_name(index)
+    local names, line = get(own, 'names') or '', input[index + 1] .. '\n'
+    if not ('\n' .. names):find('\n' .. line, 1, true) then
+      put(own, 'names', names .. line)
+      own.needed = now + CENTURY / 2
+    end
+    return index + 2
   end
 
   -- Changes an address's record, or only looks at it. Answers the time, the end of any lock,
