@@ -1,33 +1,39 @@
 //! A language-model API in one Layer: requests, input tokens and output tokens a minute, for each
-//! model, for an organisation and for each of its keys. With `REDIS_URL`, instances count together.
+//! model, for an organisation and for each of its keys. It sells a month's included usage and then
+//! credits. With `REDIS_URL`, instances count together.
 //!
 //! `cargo run --example llm_api --features redis [address]`, then
 //! `curl -i -H 'authorization: Bearer demo-acme-1' http://127.0.0.1:3000/v1/chat --json
 //! '{"model": "large", "prompt": "Say hello", "max_tokens": 100}'`
+//!
+//! Add `"stream": true` for a stream. `GET /v1/usage` has the totals, and `POST /v1/trial` adds credits.
 
-use std::{env, error::Error, time::Duration};
+use std::{convert::Infallible, env, error::Error, time::Duration};
 
 use axum::{
     Extension, Json, Router,
     body::Body,
-    extract::{FromRequest, Request},
+    extract::{FromRequest, Request, State},
     http::{
         HeaderMap, StatusCode,
         header::{AUTHORIZATION, WWW_AUTHENTICATE},
     },
     middleware::{self, Next},
     response::{IntoResponse, Response},
-    routing::post,
+    routing::{get, post},
 };
+use futures_util::stream;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tower_quota::{
-    Allowance, Headers, Key, MemoryStore, Meter, RateLimitBuilder, RateLimitLayer, RedisStore,
-    RequestHead, SlidingWindow, Store,
+    Allowance, Credits, Headers, Key, Limiter, MemoryStore, Meter, RateLimitBuilder,
+    RateLimitLayer, RedisStore, Refusal, RequestHead, SlidingWindow, Store, StoreError, UsageCap,
+    UsageEvent,
 };
 
 const MODELS: [&str; 2] = ["small", "large"];
+const TOKENS_FOR_A_CENT: usize = 10;
 
 #[derive(Clone)]
 struct Account {
@@ -42,6 +48,8 @@ struct Chat {
     model: String,
     prompt: String,
     max_tokens: u64,
+    #[serde(default)]
+    stream: bool,
 }
 
 /// The builder is not yet built, so that a test can give it a manual clock.
@@ -54,12 +62,17 @@ pub(crate) fn limits(store: impl Into<Store>) -> RateLimitBuilder {
         .scope("model", Key::extension(|chat: &Chat| chat.model.as_str().into()))
         .unit("input", |request| chat(request).map_or(0, |chat| count_tokens(&chat.prompt)))
         .unit("output", |request| chat(request).map_or(0, |chat| chat.max_tokens))
+        .unit("cents", |_| 1)
         .limit(org("requests", 100))
         .limit(org("input", 30_000).unit("input"))
         .limit(org("output", 10_000).unit("output").metered())
         .limit(key("key-requests", 60))
         .limit(key("key-input", 20_000).unit("input"))
         .limit(key("key-output", 6_000).unit("output").metered())
+        .limit(
+            UsageCap::monthly(5_000).name("included").unit("cents").metered().then(Credits::new()),
+        )
+        .on_usage(warn_at_80_percent)
         .count_by(|request, limit| {
             let counts = request.extensions().get::<Account>()?.counts;
             counts.iter().find(|(name, _)| *name == limit).map(|&(_, count)| count)
@@ -68,6 +81,17 @@ pub(crate) fn limits(store: impl Into<Store>) -> RateLimitBuilder {
         .headers_with(write_headers)
         .name("llm")
         .store(store)
+}
+
+/// Of all instances' events, exactly one in each month crosses the level.
+fn warn_at_80_percent(event: UsageEvent) {
+    let level = event.limit() * 4 / 5;
+    if event.limit_name() == "included"
+        && event.used_before() < level
+        && event.used_after() >= level
+    {
+        tracing::warn!(org = event.account(), "an organisation has used 80% of its included usage");
+    }
 }
 
 fn chat(request: RequestHead<'_>) -> Option<&Chat> {
@@ -90,18 +114,74 @@ fn write_headers(allowances: &[Allowance], headers: &mut HeaderMap) {
 }
 
 pub(crate) fn app(limits: RateLimitLayer) -> Router {
+    let limiter = limits.limiter();
     Router::new()
         .route("/v1/chat", post(complete))
         .route_layer(limits)
         .route_layer(middleware::from_fn(read_chat))
+        .route("/v1/usage", get(usage))
+        .route("/v1/trial", post(trial))
         .route_layer(middleware::from_fn(auth))
+        .with_state(limiter)
 }
 
 /// The Layer has set `max_tokens` aside. What the model does not write is given back.
-async fn complete(meter: Meter, Extension(chat): Extension<Chat>) -> Json<Value> {
-    let words: Vec<_> = chat.prompt.split_whitespace().take(chat.max_tokens as usize).collect();
-    meter.unit("output").add(words.len() as u64);
-    Json(json!({ "model": chat.model, "text": words.join(" ") }))
+async fn complete(meter: Meter, Extension(chat): Extension<Chat>) -> Result<Response, Refusal> {
+    let (output, cents) = (meter.unit("output"), meter.unit("cents"));
+    let words = chat.prompt.split_whitespace().take(chat.max_tokens as usize);
+    let words: Vec<_> = words.map(String::from).collect();
+    if chat.stream {
+        return Ok(stream_words(words, output, cents).into_response());
+    }
+    cents.charge(words.len().div_ceil(TOKENS_FOR_A_CENT) as u64).await?;
+    output.add(words.len() as u64);
+    Ok(Json(json!({ "model": chat.model, "text": words.join(" ") })).into_response())
+}
+
+/// Each line is paid for before it is sent, so the stream stops at a balance of zero.
+fn stream_words(words: Vec<String>, output: Meter, cents: Meter) -> Body {
+    // The caller pays for what is streamed, even if that is nothing.
+    output.add(0);
+    cents.add(0);
+    let lines = stream::unfold((words, output, cents), async |(mut words, output, cents)| {
+        let line: Vec<_> = words.drain(..words.len().min(TOKENS_FOR_A_CENT)).collect();
+        if line.is_empty() {
+            return None;
+        }
+        let text = match cents.charge(1).await {
+            Ok(()) => {
+                output.add(line.len() as u64);
+                line.join(" ")
+            }
+            Err(refusal) => {
+                words.clear();
+                format!("error: {}", refusal.cause().code())
+            }
+        };
+        Some((Ok::<_, Infallible>(text + "\n"), (words, output, cents)))
+    });
+    Body::from_stream(lines)
+}
+
+async fn usage(
+    State(limiter): State<Limiter>,
+    Extension(account): Extension<Account>,
+) -> Result<Json<Value>, StoreError> {
+    let usage = limiter.usage(account.org).await?;
+    let named = |name| usage.iter().find(|it| it.name() == name).expect("the policy has it");
+    Ok(Json(json!({
+        "this_month": named("included").used(),
+        "last_month": named("included").previous_used(),
+        "balance": named("credits").remaining(),
+    })))
+}
+
+/// A real service would top up when a payment arrives, with that payment's id.
+async fn trial(State(limiter): State<Limiter>, Extension(account): Extension<Account>) -> Response {
+    match limiter.top_up(account.org, "trial", 20).await {
+        Ok(top_up) => Json(json!({ "balance": top_up.balance })).into_response(),
+        Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+    }
 }
 
 /// A real service would use the model's tokenizer.
@@ -135,6 +215,9 @@ async fn auth(mut request: Request, next: Next) -> Response {
             key_id: 3,
             counts: &[("requests", 250), ("key-requests", 250)],
         },
+        Some("Bearer demo-initech") => {
+            Account { org: "initech", key_id: 4, counts: &[("included", 50)] }
+        }
         _ => return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")]).into_response(),
     };
     request.extensions_mut().insert(account);

@@ -56,6 +56,7 @@ pub(crate) fn app(
     // Support has a lockout of its own, so that it can lift a lock on its own address.
     let admin = Router::new()
         .route("/usage/{account}", get(usage).delete(reset).with_state(limits.limiter()))
+        .route("/usage/{account}/{limit}", delete(reset_limit).with_state(limits.limiter()))
         .route("/locks", get(list_locks))
         .route("/locks/{*address}", delete(lift_lock))
         .with_state(callers.locks())
@@ -120,6 +121,14 @@ async fn reset(
 ) -> Result<StatusCode, StoreError> {
     tracing::info!(account, "support resets usage");
     limiter.reset(account).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+async fn reset_limit(
+    State(limiter): State<Limiter>,
+    Path((account, limit)): Path<(String, String)>,
+) -> Result<StatusCode, StoreError> {
+    tracing::info!(account, limit, "support resets one limit");
+    limiter.reset_limit(account, &limit).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn list_locks(State(locks): State<Locks>) -> Result<Json<Value>, StoreError> {

@@ -60,7 +60,8 @@ struct Prompt {
 async fn complete(meter: Meter, Query(prompt): Query<Prompt>) -> Result<Body, Refusal> {
     // Refuse before the stream starts if the longest answer could not be paid for.
     meter.reserve(prompt.max_tokens).await?;
-    // From here the charge is what is streamed, even if that is nothing.
+    // A caller who hangs up before this returns pays the reservation, since the model may run on.
+    // After that it pays for what is streamed, even if that is nothing.
     meter.add(0);
     let answer = ["la "; 500].into_iter().take(prompt.max_tokens as usize);
     Ok(Body::from_stream(stream::iter(answer).map(move |token| {

@@ -397,3 +397,27 @@ fn plan_that_the_policy_lacks_is_named_once_for_each_load() {
     });
     assert_eq!(events.iter().map(|event| &event["plan"]).collect::<Vec<_>>(), ["pro", "pro"]);
 }
+
+#[test]
+fn each_unknown_plan_is_named_once_up_to_a_bound() {
+    let limiter = limiter(&ManualClock::new(), SlidingWindow::new(999, HOUR));
+    let events = events(|| {
+        for plan in ["por", "tema", "por"]
+            .map(String::from)
+            .into_iter()
+            .chain((0..99).map(|it| it.to_string()))
+        {
+            passes(&limiter.plan(&plan), "a", 1);
+        }
+    });
+    let plans: Vec<_> = events.iter().filter_map(|event| event["plan"].as_str()).collect();
+    assert_eq!((&plans[..3], plans.len()), (&["por", "tema", "0"][..], 32));
+}
+
+#[test]
+fn work_that_no_limit_meters_is_an_error_with_the_fix() {
+    let limiter = limiter(&ManualClock::new(), SlidingWindow::new(9, HOUR));
+    let permit = at_once(limiter.check("a")).unwrap();
+    let errors = messages_at("ERROR", &events(|| (0..3).for_each(|_| permit.meter().add(5))));
+    assert!(matches!(&errors[..], [only] if only.contains("`.metered()`")), "{errors:?}");
+}

@@ -32,14 +32,17 @@ impl StoredName {
 impl Names {
     /// Takes in the names of a Layer's new policy, or says which of them looks like a renaming.
     pub(super) fn declare(&self, layer: &str, wanted: &[StoredName]) -> Result<(), String> {
-        let (mut names, prefix) = (self.0.lock(), format!("{layer}/"));
-        let known = names.range(prefix.clone()..).map_while(|name| name.strip_prefix(&prefix));
-        check(&known.collect::<Vec<_>>(), wanted)?;
-        names.extend(wanted.iter().map(|name| format!("{prefix}{}", name.entry)));
+        self.check(layer, wanted)?;
+        self.extend(wanted.iter().map(|name| format!("{layer}/{}", name.entry)));
         Ok(())
     }
 
-    #[cfg(any(feature = "persist", feature = "redis"))]
+    pub(super) fn check(&self, layer: &str, wanted: &[StoredName]) -> Result<(), String> {
+        let (names, prefix) = (self.0.lock(), format!("{layer}/"));
+        let known = names.range(prefix.clone()..).map_while(|name| name.strip_prefix(&prefix));
+        check(&known.collect::<Vec<_>>(), wanted)
+    }
+
     pub(super) fn extend(&self, names: impl IntoIterator<Item = String>) {
         self.0.lock().extend(names);
     }

@@ -221,15 +221,16 @@ impl Charge {
     }
 
     /// Returns this charge with the cost of the cap at `limit` divided between the `room` that it has
-    /// and the balance behind it. A limit that pays nothing cannot refuse.
+    /// and the balance behind it. Neither can refuse what the other pays for.
     pub(crate) fn split(&self, rules: &[Rule], limit: usize, room: u64) -> Self {
-        let cost = self.part(rules, limit).cost.unwrap_or(0);
-        let shares = [cost.min(room), cost.saturating_sub(room)];
-        let part = |(position, part): (usize, LimitPart<'_>)| match shares
-            .get(position.wrapping_sub(limit))
-        {
-            Some(&share) => Part { cost: (share > 0).then_some(share), ..part.to_part() },
-            None => part.to_part(),
+        let cost = self.part(rules, limit).cost;
+        let shares = [
+            cost.filter(|_| room > 0).map(|cost| cost.min(room)),
+            cost.filter(|&cost| cost > room).map(|cost| cost - room),
+        ];
+        let part = |(position, part): (usize, LimitPart<'_>)| {
+            let cost = shares.get(position.wrapping_sub(limit)).copied().unwrap_or(part.cost);
+            Part { cost, ..part.to_part() }
         };
         Self { parts: Some(self.parts(rules).enumerate().map(part).collect()), ..*self }
     }

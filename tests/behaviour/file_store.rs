@@ -5,8 +5,8 @@ use std::{fs, path::Path};
 use tempfile::{TempDir, tempdir};
 use tower::Layer;
 use tower_quota::{
-    ClientAddr, Concurrency, Credits, FileStore, FixedWindow, Limiter, LockoutLayer, ManualClock,
-    MemoryStore, Store, UsageCap,
+    ClientAddr, Concurrency, Credits, FileStore, FixedWindow, Limit, Limiter, LockoutLayer,
+    ManualClock, MemoryStore, SlidingWindow, Store, TokenBucket, UsageCap,
 };
 
 use crate::support::*;
@@ -307,4 +307,85 @@ fn path_that_is_no_regular_file_is_not_replaced() {
         FileStore::open(file_in(&folder)).unwrap_err().to_string().contains("not a regular file")
     );
     assert!(!file_in(&folder).is_file());
+}
+
+fn limiter_on(store: FileStore, clock: &ManualClock, limit: impl Into<Limit>) -> Limiter {
+    Limiter::builder().limit(limit).name("api").store(store).clock(clock).build().unwrap()
+}
+
+#[test]
+fn windows_and_buckets_outlast_clean_stops_and_come_back_on_time() {
+    let kinds: [(Limit, _); 3] = [
+        (SlidingWindow::new(1_000, 30 * DAY).into(), [400, 400, 200, 0, 400, 400]),
+        (FixedWindow::new(1_000, 30 * DAY).into(), [400, 400, 200, 0, 400, 400]),
+        (TokenBucket::new(1, DAY).burst(1_000).into(), [400, 400, 202, 27, 1, 1]),
+    ];
+    for (limit, expected) in kinds {
+        let folder = tempdir().unwrap();
+        let admitted = [0, 1, 2, 29, 30, 31].map(|day| {
+            let store = FileStore::open(file_in(&folder)).unwrap();
+            passes(&limiter_on(store, &restarted(day * DAY), limit.clone()), KEY, 400)
+        });
+        assert_eq!(admitted, expected, "{limit:?}");
+    }
+}
+
+#[tokio::test]
+async fn flush_keeps_windows_and_what_forgotten_keys_had_used_though_the_date_steps_back() {
+    let (folder, copies) = (tempdir().unwrap(), tempdir().unwrap());
+    let start = |folder, clock| {
+        let store =
+            FileStore::open(file_in(folder)).unwrap().memory(MemoryStore::new().max_keys(10));
+        limiter_on(store, &clock, SlidingWindow::new(1_000, HOUR))
+    };
+    let running = start(&folder, restarted(DAY));
+    (0..100).for_each(|key| _ = passes(&running, &key.to_string(), 5));
+    running.store().flush().await.unwrap();
+    fs::copy(file_in(&folder), file_in(&copies)).unwrap();
+    let restarted = start(&copies, restarted(MINUTE));
+    assert!((0..100).all(|key| used(&restarted, &key.to_string())[0] >= 5));
+}
+
+#[tokio::test]
+async fn renamed_balance_fails_the_next_start_with_the_fix() {
+    let folder = tempdir().unwrap();
+    write_usage(&file_in(&folder)).await;
+    let start = |credits| {
+        Limiter::builder().limit(credits).name("api").store(open(&file_in(&folder))).build()
+    };
+    let error = start(Credits::new().name("paid")).unwrap_err().to_string();
+    assert!(error.contains(r#"`.stored_as("credits")`"#), "{error}");
+    assert_eq!(used(&start(Credits::new().name("paid").stored_as("credits")).unwrap(), KEY), [30]);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn top_up_to_a_file_that_was_removed_or_replaced_is_an_error() {
+    for is_replaced in [false, true] {
+        let folder = tempdir().unwrap();
+        let limiter = paid(&open(&file_in(&folder)), &ManualClock::new());
+        limiter.top_up(KEY, "first", 5).await.unwrap();
+        fs::remove_file(file_in(&folder)).unwrap();
+        if is_replaced {
+            fs::write(file_in(&folder), "").unwrap();
+        }
+        for _ in 0..2 {
+            let error = limiter.top_up(KEY, "second", 5).await.unwrap_err();
+            assert!(error.to_string().contains("removed, moved or replaced"), "{error}");
+        }
+        assert_eq!(passes(&limiter, KEY, 1), 0);
+    }
+}
+
+/// Renaming over a bind mount fails, and a second name for the file shows whether that was done.
+#[tokio::test]
+async fn empty_or_unfinished_file_is_filled_in_place() {
+    for start in ["", "tower-quota: unfinished usage file\n and half of the rest"] {
+        let folder = tempdir().unwrap();
+        let (path, other_name) = (file_in(&folder), folder.path().join("mounted"));
+        fs::write(&path, start).unwrap();
+        fs::hard_link(&path, &other_name).unwrap();
+        write_usage(&path).await;
+        assert_has_the_usage(&other_name).await;
+    }
 }

@@ -17,6 +17,7 @@ mod lockout;
 mod memory_store;
 mod metering;
 mod model;
+mod money;
 mod overrides;
 mod plans;
 #[cfg(feature = "serde")]

@@ -24,13 +24,18 @@ impl Memory {
         settlement: Settlement<'_>,
     ) {
         let mut shards = self.lock_all(rules, charge);
-        let mut spent = SmallVec::<[_; 2]>::new();
+        let mut spent = SmallVec::<[(usize, Spending); 2]>::new();
+        // What is paid out of several holds at once is one charge.
+        let mut note = |limit, new: Spending| match spent
+            .iter_mut()
+            .find(|(at, old)| (*at, old.is_late) == (limit, new.is_late))
+        {
+            Some((_, old)) => old.after = new.after,
+            None if new.after > new.before => spent.push((limit, new)),
+            None => {}
+        };
         for &adjustment in settlement.adjustments {
-            self.adjust(&mut shards, rules, charge, adjustment, &mut |limit, spending| {
-                if settlement.listener.is_some() && spending.after > spending.before {
-                    spent.push((limit, spending));
-                }
-            });
+            self.adjust(&mut shards, rules, charge, adjustment, &mut note);
         }
         self.keep_within_bounds(shards.into_iter().map(|(_, tables)| tables), charge.now);
         if let Some(listener) = settlement.listener {

@@ -46,7 +46,10 @@ impl RemoteLayer {
     ) -> Result<(), String> {
         let mut state = self.names.state.lock();
         if state.0 != names {
-            self.remote.local.names.declare(&self.name, &names)?;
+            self.remote.local.names.check(&self.name, &names)?;
+            if matches!(state.1, Stage::Due | Stage::Asking) {
+                check(&state.0.iter().map(StoredName::entry).collect::<Vec<_>>(), &names)?;
+            }
             self.names.is_open.store(true, Relaxed);
             *state = (names, Stage::Due);
             drop(state);
@@ -86,7 +89,8 @@ impl RemoteLayer {
         }
         *stage = Stage::Passed;
         self.names.is_open.store(false, Relaxed);
-        self.remote.local.names.extend(known.iter().map(|entry| format!("{}/{entry}", self.name)));
+        let all = known.iter().copied().chain(wanted.iter().map(StoredName::entry));
+        self.remote.local.names.extend(all.map(|entry| format!("{}/{entry}", self.name)));
         for entry in wanted.iter().map(StoredName::entry).filter(|entry| !known.contains(entry)) {
             let add = Action::AddName(entry.into());
             self.send(self.key_of_names(), self.clock.now(), Patience::Operator, add);

@@ -5,9 +5,12 @@
 
 mod connecting;
 mod instances;
+mod llm_api;
 mod load;
+mod money;
 mod outages;
 mod proxy;
+mod rolling_deploy;
 mod same_answers;
 mod scopes;
 mod server;

@@ -21,6 +21,7 @@ struct State {
     held: Option<(TcpStream, Vec<u8>)>,
     releases_next: bool,
     is_closed: bool,
+    is_cut: bool,
 }
 
 /// What befalls the next call of the script that has this text in it, such as a step's name.
@@ -54,6 +55,11 @@ impl Proxy {
 
     pub(super) fn set(&self, trap: Trap) {
         self.state.lock().unwrap().traps.push_back(trap);
+    }
+
+    /// While the network is cut, a connection closes as soon as it is used.
+    pub(super) fn set_cut(&self, is_cut: bool) {
+        self.state.lock().unwrap().is_cut = is_cut;
     }
 
     pub(super) fn has_sprung(&self) -> bool {
@@ -112,6 +118,10 @@ fn relay(
         let sent = &bytes[..length];
         let has = |word: &str| sent.windows(word.len()).any(|text| text == word.as_bytes());
         let mut state = state.lock().unwrap();
+        if state.is_cut {
+            client.shutdown(Shutdown::Both)?;
+            break;
+        }
         let trap = state.traps.pop_front_if(
             |&mut (Trap::DropReply(step) | Trap::Silence(step) | Trap::Hold(step))| {
                 has("EVALSHA") && has(step)

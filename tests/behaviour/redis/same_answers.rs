@@ -13,7 +13,7 @@ use crate::{
     support::{MAX_COUNT, REDIS_URL_VARIABLE},
 };
 
-const SUITE: [&str; 20] = [
+const SUITE: [&str; 21] = [
     "client_ip::",
     "concurrency::",
     "credits::",
@@ -25,6 +25,7 @@ const SUITE: [&str; 20] = [
     "lockout::",
     "metering::",
     "model::",
+    "money::",
     "overrides::",
     "plans::",
     "refusals::",

@@ -9,6 +9,7 @@ use std::convert::Infallible;
 use axum::{Router, body::Body, routing::get};
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
+use tower::ServiceExt;
 use tower_quota::{Concurrency, ManualClock, Meter, UsageCap};
 
 use super::{Caller, PROTOCOLS, Protocol, serve_axum};
@@ -35,6 +36,45 @@ async fn tokens_are_charged_as_streamed_under_the_plan_that_auth_chose() {
     assert_eq!(complete("demo-alice", 1).await.refusal().1, "USAGE_CAPPED");
     assert_eq!(complete("demo-bob", 4_000).await.refusal().1, "COST_EXCEEDS_LIMIT");
     assert_eq!(complete("demo-paid-carol", 4_000).await.status, 200);
+}
+
+#[tokio::test]
+async fn caller_pays_for_the_tokens_that_were_made_wherever_it_hangs_up() {
+    for frames in [0, 1, 77, 500, 501] {
+        let layer = example::limits().clock(&ManualClock::new()).build().unwrap();
+        let request = keyed("demo-alice").to("GET /v1/complete?max_tokens=600");
+        let mut response = example::app(layer.clone()).oneshot(request).await.unwrap();
+        assert_eq!(used(&layer.limiter(), "alice"), [1, 600, 600]);
+        for _ in 0..frames {
+            response.body_mut().frame().await;
+        }
+        drop(response);
+        assert_eq!(used(&layer.limiter(), "alice"), [0, frames.min(500), frames.min(500)]);
+    }
+}
+
+#[tokio::test]
+async fn caller_who_hangs_up_before_the_head_pays_the_reservation() {
+    for protocol in PROTOCOLS {
+        let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+        let upstream = async move |meter: Meter| {
+            meter.reserve(500).await.unwrap();
+            meter.add(0);
+            let (_running, has_stopped) = tokio::sync::oneshot::channel::<()>();
+            arrived.send(has_stopped).unwrap();
+            std::future::pending::<()>().await
+        };
+        let layer = limits(&ManualClock::new(), UsageCap::daily(5_000).metered());
+        let layer = layer.limit(Concurrency::new(1)).build().unwrap();
+        let app = Router::new().route("/", get(upstream).layer(layer.clone())).layer(layer.clone());
+        let caller = Caller::new(serve_axum(app).await, protocol);
+        let has_stopped = tokio::select! {
+            reply = caller.send(keyed("a")) => panic!("{reply:?}"),
+            arrival = arrivals.recv() => arrival.unwrap(),
+        };
+        _ = has_stopped.await;
+        assert_eq!(used(&layer.limiter(), "a"), [500, 0]);
+    }
 }
 
 #[tokio::test]

@@ -5,11 +5,15 @@ use std::{
     convert::Infallible,
     fmt::Debug,
     future::poll_fn,
+    panic::{AssertUnwindSafe, resume_unwind},
     task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
-use futures_util::{FutureExt, future::LocalBoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{LocalBoxFuture, Map},
+};
 use http::Response;
 use http_body::Body;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
@@ -21,9 +25,10 @@ use super::{Reply, Req, at_once};
 
 type AnyBody = UnsyncBoxBody<Bytes, Infallible>;
 type Answer = Response<Full<Bytes>>;
+type Told<T> = Result<T, oneshot::error::RecvError>;
 
 thread_local! {
-    static ARRIVED: Cell<Option<(Meter, oneshot::Sender<Answer>)>> = const { Cell::new(None) };
+    static ARRIVED: Cell<Option<(Meter, oneshot::Sender<Option<Answer>>)>> = const { Cell::new(None) };
 }
 
 /// Hands each request's meter to the test, and waits to be told what to answer.
@@ -33,7 +38,7 @@ pub(crate) struct Puppet;
 impl Service<Req> for Puppet {
     type Response = Answer;
     type Error = oneshot::error::RecvError;
-    type Future = oneshot::Receiver<Answer>;
+    type Future = Map<oneshot::Receiver<Option<Answer>>, fn(Told<Option<Answer>>) -> Told<Answer>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         Poll::Ready(Ok(()))
@@ -42,7 +47,7 @@ impl Service<Req> for Puppet {
     fn call(&mut self, request: Req) -> Self::Future {
         let (answer, answered) = oneshot::channel();
         ARRIVED.set(Some((Meter::of(request.extensions()), answer)));
-        answered
+        answered.map(|told| Ok(told?.unwrap_or_else(|| resume_unwind(Box::new("in the handler")))))
     }
 }
 
@@ -50,7 +55,7 @@ impl Service<Req> for Puppet {
 pub(crate) struct InFlight {
     head: Option<LocalBoxFuture<'static, Option<Response<AnyBody>>>>,
     response: Option<Response<AnyBody>>,
-    answer: Option<oneshot::Sender<Answer>>,
+    answer: Option<oneshot::Sender<Option<Answer>>>,
     pub(crate) meter: Meter,
 }
 
@@ -86,6 +91,10 @@ impl InFlight {
         at_once(self.meter.reserve(units))
     }
 
+    pub(crate) fn charge(&self, units: u64) -> Result<(), Refusal> {
+        at_once(self.meter.charge(units))
+    }
+
     pub(crate) fn has_responded(&self) -> bool {
         self.head.is_none()
     }
@@ -93,7 +102,7 @@ impl InFlight {
     /// Sends the response's head. Its body is still to come.
     pub(crate) fn respond(&mut self, status: u16) -> &mut Self {
         let response = Response::builder().status(status).body(Full::from("body")).unwrap();
-        self.answer.take().unwrap().send(response).unwrap();
+        self.answer.take().unwrap().send(Some(response)).unwrap();
         self.response = at_once(self.head.take().unwrap());
         self
     }
@@ -102,6 +111,12 @@ impl InFlight {
     pub(crate) fn fail(mut self) {
         self.answer = None;
         assert!(at_once(self.head.take().unwrap()).is_none());
+    }
+
+    /// The handler panics, and that is caught outside the Layers before their future is dropped.
+    pub(crate) fn panic(mut self) {
+        self.answer.take().unwrap().send(None).unwrap();
+        assert!(at_once(AssertUnwindSafe(self.head.as_mut().unwrap()).catch_unwind()).is_err());
     }
 
     /// Reads the body's last bytes, and keeps the body.

@@ -1,6 +1,6 @@
 //! The store under test: memory, unless a Redis test is running the suite again on its own server.
 
-use std::{env, sync::LazyLock};
+use std::{cell::Cell, env, sync::LazyLock};
 
 use futures_util::FutureExt;
 use tower_quota::{LimiterBuilder, LockoutBuilder, MemoryStore, RateLimitBuilder, Store};
@@ -50,8 +50,14 @@ pub(crate) fn new_store() -> Store {
 #[track_caller]
 pub(crate) fn at_once<T>(future: impl Future<Output = T>) -> T {
     let future = tokio::task::unconstrained(future);
-    match *REDIS_URL {
-        Some(_) => futures_executor::block_on(future),
-        None => future.now_or_never().expect("this should not have to wait"),
+    if REDIS_URL.is_some() || MAY_WAIT.get() {
+        futures_executor::block_on(future)
+    } else {
+        future.now_or_never().expect("this should not have to wait")
     }
+}
+
+thread_local! {
+    /// A test that brings its own file or server sets this.
+    pub(crate) static MAY_WAIT: Cell<bool> = const { Cell::new(false) };
 }

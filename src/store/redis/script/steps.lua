@@ -34,8 +34,9 @@ local function make_other_steps()
   function steps.hold(index)
     local limit = sets[input[index + 1]][1]
     local state = load(limit)
-    if state.own + input[index + 2] > 0 then
-      limit.kind.hold(limit, state, input[index + 2], input[index + 3])
+    local has_any = state.own + input[index + 2] > 0
+    limit.kind.hold(limit, state, input[index + 2], input[index + 3])
+    if has_any then
       touch(limit, state)
     end
     return index + 4
