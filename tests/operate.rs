@@ -198,8 +198,11 @@ fn support_reads_and_resets_usage_and_lifts_locks_behind_its_own_token() {
         json!([{ "name": "hourly", "limit": 500, "used": 500, "remaining": 0, "shadow": false }]);
     assert_eq!(running.admin("GET /admin/usage/acme").json(), usage);
     assert_eq!(running.admin("GET /admin/usage/b?plan=pro").json()[0]["limit"], 10_000);
-    assert_eq!(running.admin("DELETE /admin/usage/acme").status, 204);
-    assert_eq!(running.app.status(call("demo-acme")), 200);
+    assert_eq!(running.admin("DELETE /admin/usage/acme/huorly").status, 400);
+    for line in ["DELETE /admin/usage/acme/hourly", "DELETE /admin/usage/acme"] {
+        assert_eq!(running.admin(line).status, 204);
+        assert_eq!(running.app.admits(510, call("demo-acme")), 500);
+    }
 
     for (peer, address) in [("192.0.2.1", "192.0.2.1"), ("2001:db8::1", "2001:db8::/56")] {
         running.app.admits(10, call("wrong").peer(peer));
@@ -212,6 +215,7 @@ fn support_reads_and_resets_usage_and_lifts_locks_behind_its_own_token() {
     for line in [
         "GET /admin/usage/a",
         "DELETE /admin/usage/a",
+        "DELETE /admin/usage/a/hourly",
         "GET /admin/locks",
         "DELETE /admin/locks/::1",
     ] {

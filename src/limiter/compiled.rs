@@ -20,6 +20,9 @@ use crate::{
     util::log,
 };
 
+/// What the default plan is called, unless another has that name.
+const DEFAULT_PLAN: &str = "default";
+
 /// A caller may have a say in the name of its plan, so only this many unknown ones are logged.
 const MAX_UNKNOWN_PLANS: usize = 32;
 
@@ -126,7 +129,7 @@ impl CompiledPolicy {
             });
             **known == *plan
         });
-        if is_new {
+        if is_new && plan != DEFAULT_PLAN {
             let layer = &self.layer;
             log::guard(
                 || tracing::warn!(target: "tower_quota", layer, plan, "the policy has no such plan, so the default applies"),
@@ -135,16 +138,14 @@ impl CompiledPolicy {
         None
     }
 
-    /// Fails unless some plan is called `name`.
+    /// Fails unless a plan is called `name`.
     pub(super) fn check_plan(&self, name: &str) -> Result<(), String> {
-        if self.plans.contains_key(name) {
+        if name == DEFAULT_PLAN || self.plans.contains_key(name) {
             return Ok(());
         }
         let known: Vec<_> =
             self.plans.keys().collect::<BTreeSet<_>>().into_iter().take(20).collect();
-        Err(format!(
-            "no plan is called {name:?}; there are {known:?}, and the default needs no `.plan(..)`"
-        ))
+        Err(format!("no plan is called {name:?}; there are {known:?}, and {DEFAULT_PLAN:?}"))
     }
 
     /// Whether any plan has limits for a route that `endpoint` matches.

@@ -48,7 +48,7 @@ impl Limiter {
     }
 
     /// A handle that applies the plan called `name`, or the default if there is no such plan.
-    /// For a top-up, a debit or a reset, an unknown plan is an error.
+    /// For a top-up, a debit or a reset, an unknown plan is an error, and the default is `"default"`.
     #[must_use]
     pub fn plan(&self, name: &str) -> Self {
         self.with(|choices| choices.plan = Some(name.into()))

@@ -97,6 +97,11 @@ impl UsageEvent {
     pub fn is_late(&self) -> bool {
         self.spending.is_late
     }
+
+    /// Whether the limit is in shadow mode, so that the customer should not be told of it.
+    pub fn is_shadow(&self) -> bool {
+        self.payer.rules[self.limit].is_shadow
+    }
 }
 
 impl Engine {
@@ -112,12 +117,10 @@ impl Engine {
         // The hook may be called on another thread, and must be able to spawn a task there too.
         let runtime = Handle::try_current().ok();
         Some(Arc::new(move |limit, spending| {
-            if !payer.rules[limit].is_shadow {
-                log::guard(|| {
-                    let _entered = runtime.as_ref().map(Handle::enter);
-                    hook(UsageEvent { payer: Arc::clone(&payer), limit, spending });
-                });
-            }
+            log::guard(|| {
+                let _entered = runtime.as_ref().map(Handle::enter);
+                hook(UsageEvent { payer: Arc::clone(&payer), limit, spending });
+            });
         }))
     }
 }

@@ -31,13 +31,14 @@ fn each_final_charge_is_one_event_and_a_refund_or_reservation_is_none() {
     start(&layer).finish(500);
     let request = start(&layer);
     request.reserve(25).unwrap();
-    assert_eq!(brief(heard.take(&limiter)), [""; 0]);
+    assert!(heard.take(&limiter).is_empty());
 
     request.meter.add(12);
     request.finish(200);
     passes(&limiter, "a", 2);
-    let events = heard.take(&limiter);
-    assert_eq!(events.iter().map(UsageEvent::units).sum::<u64>(), 14);
+    let (shadow, events): (Vec<_>, Vec<_>) =
+        heard.take(&limiter).into_iter().partition(UsageEvent::is_shadow);
+    assert_eq!([&shadow, &events].map(|it| it.iter().map(UsageEvent::units).sum::<u64>()), [3, 14]);
     assert_eq!(
         brief(events),
         ["a included 0..10/10", "a credits 0..2/20", "a credits 2..3/20", "a credits 3..4/20"]

@@ -129,6 +129,7 @@ fn bad_input_to_the_handle_is_named_and_changes_nothing() {
     assert_eq!((used(&limiter, "a"), balance(&promo)), (vec![0; 3], 0));
     assert!(debit("a", "id", MAX_COUNT).unwrap().is_new && debit("a", "2", MAX_COUNT).is_ok());
     assert_eq!(debit("a", "3", 1), Err(TopUpError::TooLarge));
+    assert_eq!(at_once(limiter.plan("default").top_up("a", "id", 5)).unwrap().balance, 5);
 }
 
 #[test]
