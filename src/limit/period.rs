@@ -79,9 +79,9 @@ impl Cap {
         let closed = Micros::from(usage.closed_minute) * MINUTE;
         let is_late = date < closed && closed <= now.unix;
         let is_forgiven = !is_late && usage.was_reset && date < usage.since;
-        let (units, covered) = if is_forgiven { (units - covered, 0) } else { (units, covered) };
+        let units = if is_forgiven { units - covered } else { units };
         let (before, held) = if is_late { (usage.previous, 0) } else { (usage.spent, usage.held) };
-        let room = self.limit.saturating_sub(before + held).max(covered);
+        let room = self.limit.saturating_sub(before + held);
         let share = if overflows { units.min(room) } else { units };
         let after = add_units(before, share);
         if is_late {

@@ -292,7 +292,7 @@ impl Adjustment {
         Self { limit, stamp, released: units, spent: 0 }
     }
 
-    /// Returns how much of what is spent had been set aside, and so is sure of its place in a cap.
+    /// Returns how much of what is spent had been set aside.
     pub(crate) fn covered(&self) -> u64 {
         self.spent.min(self.released)
     }

@@ -131,9 +131,8 @@ impl Ledger {
             for (rule, line) in self.set.rules.iter().zip(&mut state.lines) {
                 if rule.meters(unit) {
                     line.reserve(0, out);
-                } else {
-                    line.is_excused |= rule.is_metered;
                 }
+                line.is_excused |= rule.is_metered;
             }
         });
     }

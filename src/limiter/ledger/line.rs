@@ -32,7 +32,7 @@ pub(super) struct Line {
     pub(super) has_added: bool,
     /// The limit counts none of the request, as when it is a shadow limit that would have refused.
     pub(super) is_spared: bool,
-    /// A reservation in another unit was refused, which may be why the request ends in an error.
+    /// A reservation was refused, which may be why the request ends in an error.
     pub(super) is_excused: bool,
     /// The units of each [`Purpose`] that this Layer has granted while another is being asked.
     pub(super) claimed: [u64; 2],

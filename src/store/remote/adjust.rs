@@ -107,7 +107,7 @@ impl RemoteLayer {
                     effect,
                     stamp,
                     units,
-                    covered: adjustment.covered(),
+                    covered: if is_remote { adjustment.covered() } else { 0 },
                     spenders: spenders
                         .map(|it| (Arc::clone(it), limit, units))
                         .into_iter()

@@ -113,6 +113,7 @@ struct Request {
     reserved: Option<u64>,
     added: Option<u64>,
     status: Option<u16>,
+    was_refused: bool,
     /// Whether each Layer has given the handler a meter, and so must wait to see if it adds work.
     is_metered: [bool; 2],
 }
@@ -245,7 +246,7 @@ impl World {
         };
         let holdings = fitting.into_iter().map(holding).collect();
         let is_metered = specs.map(|specs| specs.iter().any(|spec| spec.is_metered()));
-        let (reserved, added, status) = Default::default();
+        let (reserved, added, status, was_refused) = Default::default();
         self.requests.push(Request {
             real,
             key,
@@ -255,6 +256,7 @@ impl World {
             reserved,
             added,
             status,
+            was_refused,
             is_metered,
         });
     }
@@ -304,6 +306,7 @@ impl World {
                     .push(self.ledger(holding.layer, key, holding.spec).charge(now, more));
             }
         }
+        request.was_refused |= !fits;
         request.reserved = Some(if fits { total } else { request.reserved.unwrap_or(0) });
         for holding in request.holdings.iter().filter(|holding| holding.spec.is_metered()) {
             self.refund_above(key, holding, request.reserved.max(request.added).unwrap());
@@ -323,6 +326,9 @@ impl World {
                 }
                 _ if !holding.spec.is_metered() => request.cost,
                 _ if request.status.is_none() => set_aside.max(request.added.unwrap_or(0)),
+                _ if request.was_refused && request.status >= Some(400) => {
+                    request.added.unwrap_or(0)
+                }
                 _ => request.added.unwrap_or(set_aside),
             };
             self.settled[holding.layer][request.key] +=

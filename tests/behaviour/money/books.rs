@@ -81,6 +81,7 @@ struct Request {
     reserved: Option<u128>,
     added: Option<u128>,
     status: Option<u16>,
+    was_refused: bool,
 }
 
 struct Books<'a> {
@@ -148,7 +149,7 @@ impl<'a> Books<'a> {
                 let request = keyed("a").extension(cost).extension(self.billing_day);
                 if let Ok(real) = InFlight::start(&self.layer, request) {
                     let (meter, cost) = (real.meter.clone(), cost.min(MAX_COUNT + 1).into());
-                    let (reserved, added, status) = Default::default();
+                    let (reserved, added, status, was_refused) = Default::default();
                     self.requests.push(Request {
                         real: Some(real),
                         meter,
@@ -156,6 +157,7 @@ impl<'a> Books<'a> {
                         reserved,
                         added,
                         status,
+                        was_refused,
                     });
                 }
             }
@@ -229,13 +231,15 @@ impl<'a> Books<'a> {
         let added = request.added.unwrap_or(0);
         match (act, &mut request.real) {
             (Act::Reserve(units), _) => {
-                let granted =
-                    if at_once(request.meter.reserve(units)).is_ok() { units.into() } else { 0 };
+                let is_granted = at_once(request.meter.reserve(units)).is_ok();
+                let granted = if is_granted { units.into() } else { 0 };
+                request.was_refused |= !is_granted;
                 let total = request.reserved.unwrap_or(0).max(added) + granted;
                 request.reserved = Some(total.min(added + u128::from(MAX_COUNT)));
             }
             (Act::Charge(units), _) if at_once(request.meter.charge(units)).is_err() => {
                 request.reserved.get_or_insert(0);
+                request.was_refused = true;
             }
             (Act::Add(units) | Act::Charge(units), _) => {
                 request.added = Some(added + u128::from(units.min(MAX_USED)));
@@ -254,10 +258,12 @@ impl<'a> Books<'a> {
             }
             (Act::End, real) => *real = None,
             (Act::Forget, _) => {
-                let Request { cost, reserved, added, status, .. } = self.requests.remove(index);
+                let Request { cost, reserved, added, status, was_refused, .. } =
+                    self.requests.remove(index);
                 self.work += match status {
                     None => reserved.unwrap_or(cost).max(added.unwrap_or(0)),
                     Some(401 | 500..) => added.unwrap_or(0),
+                    Some(400..) if was_refused => added.unwrap_or(0),
                     Some(_) => added.or(reserved).unwrap_or(cost),
                 };
             }
@@ -291,10 +297,8 @@ impl<'a> Books<'a> {
             self.work
         );
         assert_eq!(i128::from(balance(&limiter)), self.funds - self.from_credits as i128);
-        assert!(
-            self.may_overdraw
-                || balance(&limiter) >= 0 && self.periods.iter().all(|&it| it <= INCLUDED)
-        );
+        assert!(self.may_overdraw || balance(&limiter) >= 0);
+        assert!(self.periods.iter().all(|&total| total <= INCLUDED), "{:?}", self.periods);
         let cap = at_once(limiter.usage("a")).unwrap().remove(0);
         assert_eq!([cap.previous_used().unwrap(), cap.used()], self.periods);
     }

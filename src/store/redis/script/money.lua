@@ -98,18 +98,18 @@ function kinds.cap()
     state.used, state.own = state.used - state.own + count, count
   end
 
-  -- With a balance behind it, a cap takes only what it has room for or had held. A reset
-  -- forgives what was held then.
+  -- With a balance behind it, a cap takes only what it has room for. A reset forgives the units that
+  -- were `covered` by a hold from before it.
   function cap.spend(limit, state, units, covered, work_date)
     open_period(limit, state)
     local is_late = work_date < state.closed and state.closed <= date
     local is_from_before = state.has_missed_reset or work_date < state.since and state.since <= date
     if not is_late and state.was_reset == 1 and is_from_before then
-      units, covered = units - covered, 0
+      units = units - covered
     end
     local used = is_late and state.previous or state.used
     local before = is_late and used or used - state.own - state.others
-    local share = limit.has_overage and min(units, max(limit.limit - used, covered)) or units
+    local share = limit.has_overage and min(units, max(limit.limit - used, 0)) or units
     local taken = min(share, max(MAX_USED - before, 0))
     state[is_late and 'previous' or 'used'] = used + taken
     return units - share, before, taken, limit.limit, is_late and 1 or 0
