@@ -44,11 +44,25 @@ pub(crate) trait Arithmetic {
         *state = Self::UNUSED;
     }
 
-    /// Moves the end of the key's period to its billing day, and says whether that changed anything.
+    /// Moves the end of the key's period to its billing day, or back from where a wrong clock has put
+    /// it. Says whether that changed anything.
     #[inline]
     fn move_period(&self, _state: &mut Self::State, _now: Moment) -> bool {
         false
     }
+
+    /// Returns about how long a rate limit takes to give everything back.
+    fn period(&self) -> Micros {
+        Micros::MAX
+    }
+
+    /// Dates all that is in use `now`, which is before [`latest`](Self::latest).
+    fn step_back(&self, _state: &mut Self::State, _now: Tick) {}
+
+    /// Makes a rate limit's `state` agree with the `usage` that a remote store has reported, erring
+    /// towards giving units back late.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
+    fn align(&self, _state: &mut Self::State, _now: Moment, _usage: Usage) {}
 
     /// Returns the last moment that `state` has seen. Time never runs back past it.
     #[inline]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Arithmetic, Moment,
+    Arithmetic, CLOCK_SLACK, Moment,
     sliding_window::{Hits, Window},
 };
 use crate::{
@@ -29,6 +29,9 @@ pub(crate) struct FailureRule {
 #[derive(Debug)]
 pub(crate) struct Failures {
     hits: Hits,
+    /// The longest window that they are counted in. Lockouts of one name can differ in that.
+    longest: Micros,
+    changed_at: Tick,
     pub(crate) locks: LockHistory,
 }
 
@@ -107,7 +110,7 @@ impl FailureRule {
     pub(crate) fn access(&self, record: &Failures, now: Tick) -> Access {
         match record.locks.locked_until.since(now) {
             0 => {
-                let count = self.window.used(&record.hits, Moment::at(now));
+                let count = self.window_of(record, now).used(&record.hits, Moment::at(now));
                 let failures_left = self.window.limit.saturating_sub(count).max(1);
                 Access::Open { failures_left, since: record.locks.counted_from }
             }
@@ -117,21 +120,47 @@ impl FailureRule {
 
     /// Returns the cooldown if the change is a failure that locks the address.
     pub(crate) fn apply(&self, record: &mut Failures, now: Tick, change: Change) -> Option<Micros> {
+        self.follow_clock(record, now);
+        let mut cooldown = None;
         match change {
-            Change::Count { admitted } => return self.count(record, now, admitted),
+            Change::Count { admitted } => cooldown = self.count(record, now, admitted),
             Change::Lock { until } => record.lock(until),
             Change::Lift => record.lift(now),
         }
-        None
+        record.changed_at = record.changed_at.max(now);
+        cooldown
+    }
+
+    /// If the clock has stepped back, takes the record back with it.
+    #[inline]
+    pub(crate) fn follow_clock(&self, record: &mut Failures, now: Tick) {
+        let lead = record.changed_at.since(now);
+        if lead > CLOCK_SLACK {
+            let LockHistory { locked_until, counted_from, .. } = &mut record.locks;
+            [locked_until, counted_from]
+                .into_iter()
+                .for_each(|it| it.0 = it.0.saturating_sub(lead));
+            self.window_of(record, record.changed_at).step_back(&mut record.hits, now);
+            record.changed_at = now;
+        }
+    }
+
+    fn window_of(&self, record: &Failures, now: Tick) -> Window {
+        let longest = Some(record.longest).filter(|&it| now.since(record.hits.latest()) < it);
+        Window { length: self.window.length.max(longest.unwrap_or(0)), ..self.window }
     }
 
     fn count(&self, record: &mut Failures, now: Tick, admitted: Tick) -> Option<Micros> {
-        if admitted < record.locks.counted_from {
+        let LockHistory { locked_until, counted_from, .. } = record.locks;
+        // A lift can seem to lie ahead after a small step of the clock.
+        if admitted < counted_from && (locked_until > Tick(0) || counted_from <= now) {
             return None;
         }
         let now = now.max(record.hits.latest());
-        self.window.commit(&mut record.hits, Moment::at(now), 1);
-        if self.window.used(&record.hits, Moment::at(now)) < self.window.limit {
+        let window = self.window_of(record, now);
+        record.longest = window.length;
+        window.commit(&mut record.hits, Moment::at(now), 1);
+        if window.used(&record.hits, Moment::at(now)) < self.window.limit {
             return None;
         }
         let offences = self.offences(record, now);
@@ -153,7 +182,9 @@ impl FailureRule {
             Tick(0) => Tick(0),
             ended => ended.plus(self.memory()),
         };
-        self.window.expires_at(&record.hits, Moment::default()).max(lock_forgotten)
+        self.window_of(record, Tick(0))
+            .expires_at(&record.hits, Moment::default())
+            .max(lock_forgotten)
     }
 
     /// How long a record outlives its lock, to know late verdicts and repeat offenders.
@@ -180,7 +211,7 @@ impl Failures {
 
     /// A record with no recent failures.
     pub(crate) const fn after(locks: LockHistory) -> Self {
-        Self { hits: Hits::NONE, locks }
+        Self { hits: Hits::NONE, longest: 0, changed_at: Tick(0), locks }
     }
 
     fn lock(&mut self, until: Tick) {

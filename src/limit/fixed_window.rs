@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, add_units, checked_count};
+use super::{
+    Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, Usage, add_units, checked_count,
+};
 use crate::{
     error::{BuildError, checked_period},
     util::time::{Micros, Tick},
@@ -91,6 +93,19 @@ impl Arithmetic for Fixed {
         if stamp.tick >= opening.at {
             opening.used = opening.used.saturating_sub(units);
         }
+    }
+
+    fn period(&self) -> Micros {
+        self.length
+    }
+
+    fn step_back(&self, opening: &mut Opening, now: Tick) {
+        opening.at = now;
+    }
+
+    fn align(&self, opening: &mut Opening, now: Moment, Usage { used, rises_in, .. }: Usage) {
+        let age = if used > 0 { self.length.saturating_sub(rises_in) } else { 0 };
+        *opening = Opening { at: Tick(now.tick.0.saturating_sub(age)), used: add_units(0, used) };
     }
 
     #[inline]

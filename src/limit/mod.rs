@@ -33,7 +33,7 @@ pub use self::{
 };
 use crate::{
     error::BuildError,
-    util::time::{Micros, Now, Tick},
+    util::time::{MINUTE, Micros, Now, Tick},
 };
 
 /// The largest count, burst or balance: the most that the IETF header fields can carry.
@@ -41,6 +41,10 @@ pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
 
 /// Usage stops here, so that no overdraft can overflow a sum of counts.
 pub(crate) const MAX_USED: u64 = 2 * MAX_COUNT;
+
+/// State that is further ahead of the clock than this shows that the clock has stepped back, and not
+/// only that a thread was kept waiting after it read the time.
+pub(crate) const CLOCK_SLACK: Micros = MINUTE;
 
 /// A time, and where one key's months begin.
 #[derive(Clone, Copy, Debug, Default)]

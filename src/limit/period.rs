@@ -57,6 +57,13 @@ impl Cap {
         if self.billing_day.is_some() { 46 * DAY } else { 36 * HOUR }
     }
 
+    /// No period ends further off than this, unless the clock that began it was wrong. A monthly cap
+    /// allows for one that has stepped back by a month.
+    #[inline]
+    pub(crate) fn farthest_end(&self) -> Micros {
+        if self.billing_day.is_some() { 63 * DAY } else { 36 * HOUR }
+    }
+
     /// Returns what the key spent in the period before the one that `now` is in, if that is known.
     pub(crate) fn previous(&self, usage: &PeriodUsage, now: Moment) -> Option<u64> {
         let mut usage = *usage;
@@ -188,9 +195,15 @@ impl Arithmetic for Cap {
     #[inline]
     fn move_period(&self, usage: &mut PeriodUsage, now: Moment) -> bool {
         let closed = Micros::from(usage.closed_minute) * MINUTE;
-        let moves = now.moves_period
-            && usage.day != self.day(now)
-            && (closed..usage.end()).contains(&now.unix);
+        let is_too_far = usage.end().saturating_sub(now.unix) > self.farthest_end()
+            && usage.end_minute < u32::MAX;
+        if is_too_far {
+            usage.closed_minute = 0;
+        }
+        let moves = is_too_far
+            || now.moves_period
+                && usage.day != self.day(now)
+                && (closed..usage.end()).contains(&now.unix);
         if moves {
             (usage.end_minute, usage.day) = (self.end_minute(now), self.day(now));
         }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Algorithm, Arithmetic, Class, Fit, MAX_COUNT, Moment, Options, Shape, checked_count};
+use super::{
+    Algorithm, Arithmetic, Class, Fit, MAX_COUNT, Moment, Options, Shape, Usage, checked_count,
+};
 use crate::{
     error::{BuildError, MAX_PERIOD, checked_period},
     util::time::{CENTURY, Micros, Tick},
@@ -168,6 +170,19 @@ impl Arithmetic for Bucket {
     fn refund(&self, debt: &mut Debt, now: Moment, stamp: Moment, units: u64) {
         let due = self.parts(units).saturating_sub(self.refill(now.tick.since(stamp.tick)));
         *debt = Debt::new(now.tick, self.owed(debt, now.tick).saturating_sub(due));
+    }
+
+    fn period(&self) -> Micros {
+        self.time_to_earn(self.burst)
+    }
+
+    fn step_back(&self, debt: &mut Debt, now: Tick) {
+        debt.at = now;
+    }
+
+    fn align(&self, debt: &mut Debt, now: Moment, Usage { used, rises_in, .. }: Usage) {
+        let owed = self.parts(used.min(self.burst).saturating_sub(1)) + self.refill(rises_in);
+        *debt = Debt::new(now.tick, owed.min(self.parts(used)));
     }
 
     fn expires_at(&self, debt: &Debt, _: Moment) -> Tick {

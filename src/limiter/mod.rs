@@ -120,7 +120,9 @@ impl Engine {
             .then(|| Overrides::new(overrides, &compiled.all, self))
             .transpose()?;
         let names = rule::stored_names(&policy)?;
-        self.store.declare(names).map_err(|problem| BuildError::new("limit name", problem))?;
+        self.store
+            .declare(names, &compiled.all)
+            .map_err(|problem| BuildError::new("limit name", problem))?;
         // The lock also keeps two replacements from being mixed.
         let mut sets = self.sets.write();
         sets.extend(compiled.sets().filter_map(|set| Some((set.id?, Arc::clone(set)))));

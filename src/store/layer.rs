@@ -112,6 +112,14 @@ impl LayerStore {
         }
     }
 
+    /// Has a remote store keep this Layer's list of locks at hand.
+    pub(crate) fn watch_locks(&self) {
+        #[cfg(feature = "redis")]
+        if let Remote(remote) = &self.backend {
+            remote.remote.link.watch(remote, super::remote::Watch::Locks);
+        }
+    }
+
     /// Whether each charge waits for a round trip.
     pub(crate) fn is_remote(&self) -> bool {
         !matches!(self.backend, Local(_))
@@ -128,11 +136,12 @@ impl LayerStore {
 
     /// Takes in where a new policy keeps money, or says why that looks like a mistake. A remote
     /// store may find that out only later, and then refuses caps and credits.
-    pub(crate) fn declare(&self, names: Vec<StoredName>) -> Result<(), String> {
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
+    pub(crate) fn declare(&self, names: Vec<StoredName>, rules: &[Rule]) -> Result<(), String> {
         match &self.backend {
             Local(memory) => memory.names.declare(&self.id, &names),
             #[cfg(feature = "redis")]
-            Remote(remote) => remote.declare(names),
+            Remote(remote) => remote.declare(names, rules),
         }
     }
 

@@ -72,14 +72,14 @@ enum Backend {
 
 impl Store {
     /// How full the store is, and how much it has had to forget. With Redis, this is of the
-    /// memory that counts during an outage.
+    /// memory that keeps each key's last standing for an outage.
     pub fn stats(&self) -> StoreStats {
         self.0.memory.stats()
     }
 
     /// Waits for a Redis store's first attempt to connect, and says why if it is not connected now.
-    /// It also fails if a Layer that has been built [renames](crate::Credits::stored_as) a cap or a
-    /// balance by mistake. Other stores are always ready.
+    /// Call it after building the Layers: it also fails if one has caps or credits that the server may
+    /// evict, or [renames](crate::Credits::stored_as) one by mistake. Other stores are always ready.
     ///
     /// Nothing needs to wait for this. It is for catching a wrong address or password at start-up,
     /// and for health checks.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::{
     key::ClientAddr,
     limit::{Algorithm, Class, Fit, MAX_COUNT, Moment, Shape, Spending, Usage},
-    util::{digest::KeyDigest, metrics::Decisions, statuses::Statuses},
+    util::{digest::KeyDigest, metrics::Decisions, statuses::Statuses, time::Micros},
 };
 
 /// A limit whose settings have been checked. A store reads only the first group of fields.
@@ -263,6 +263,22 @@ impl Decision {
             self.shadow_hits.push(Denied { limit, fit });
         } else if self.denied.is_none_or(|worst| fit > worst.fit) {
             self.denied = Some(Denied { limit, fit });
+        }
+    }
+
+    /// It was made at a time that is `lead` ahead of the clock, so its waits are that much longer.
+    #[cold]
+    pub(crate) fn allow_for_lead(&mut self, rules: &[Rule], lead: Micros) {
+        let is_rate = |limit: usize| rules[limit].class == Class::Rate;
+        if let Some(Denied { limit, fit: Fit::After(wait) }) = &mut self.denied
+            && is_rate(*limit)
+        {
+            *wait += lead;
+        }
+        for (_, usage) in
+            self.usage.iter_mut().enumerate().filter(|it| is_rate(it.0) && it.1.rises_in > 0)
+        {
+            usage.rises_in += lead;
         }
     }
 

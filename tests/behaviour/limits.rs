@@ -266,10 +266,30 @@ fn hit_made_while_the_clock_is_behind_comes_back_no_earlier() {
         let builder = limits.into_iter().fold(Limiter::builder(), |builder, it| builder.limit(it));
         let limiter = builder.clock(&clock).in_store().build().unwrap();
         assert_eq!(passes(&limiter, "a", 1), 1);
-        clock.rewind(DAY);
+        clock.rewind(HOUR / 2);
         assert_eq!(passes(&limiter, "a", 5), 1);
-        clock.advance(DAY);
+        clock.advance(HOUR / 2);
         assert_eq!(passes(&limiter, "a", 5), 0);
+    }
+}
+
+#[test]
+fn wait_is_true_after_the_clock_steps_back_and_no_longer_than_the_period_after_a_long_step() {
+    for step in [10 * SECOND, 2 * MINUTE, HOUR, 365 * DAY] {
+        let [window, bucket] = both_kinds(5, 5 * MINUTE);
+        for limit in [window, bucket, tower_quota::FixedWindow::new(5, 5 * MINUTE).into()] {
+            let clock = ManualClock::new();
+            let limiter = limiter(&clock, limit);
+            clock.advance(step);
+            assert_eq!(passes(&limiter, "a", 9), 5);
+            clock.rewind(step);
+            let wait = at_once(limiter.check("a")).unwrap_err().retry_after().unwrap();
+            assert!(wait <= 5 * MINUTE + if step > 5 * MINUTE { Duration::ZERO } else { step });
+            clock.advance(wait - SECOND);
+            assert_eq!(passes(&limiter, "a", 1), 0);
+            clock.advance(SECOND);
+            assert_eq!(passes(&limiter, "a", 1), 1);
+        }
     }
 }
 

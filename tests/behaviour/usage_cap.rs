@@ -152,3 +152,18 @@ fn odd_time_zones_reopen_no_day_early() {
         assert_eq!(passes(&limiter, "a", 5), 0, "{zone}");
     }
 }
+
+#[test]
+fn jump_of_a_year_that_is_corrected_blocks_for_at_most_a_period() {
+    for (cap, period) in [(UsageCap::daily(2), DAY), (UsageCap::monthly(2), 31 * DAY)] {
+        let clock = ManualClock::new();
+        let limiter = limiter(&clock, cap);
+        clock.advance(365 * DAY);
+        assert_eq!(passes(&limiter, "a", 2), 2);
+        at_once(limiter.store().flush()).unwrap();
+        clock.rewind(365 * DAY);
+        assert_eq!(at_once(limiter.check("a")).unwrap_err().retry_after(), Some(period));
+        clock.advance(period);
+        assert_eq!(passes(&limiter, "a", 5), 2);
+    }
+}

@@ -67,6 +67,7 @@ impl Locks {
     ) -> Result<Self, BuildError> {
         let store = store_config.build()?;
         let rule = rule(store.id_of(RecordKind::Lock, "lockout"))?;
+        store.watch_locks();
         let (warnings, earned) =
             (LogBudget::new(10, SECOND), metrics::locks(store.name.as_deref()));
         Ok(Self(Arc::new(Inner { store, rule, ipv6_prefix, is_shadow, warnings, earned })))

@@ -132,6 +132,15 @@ impl Log {
         }
     }
 
+    /// Drops the oldest `units`, which must be fewer than it has.
+    pub(super) fn drop_oldest(&mut self, units: u64) {
+        let kept = self.units - units;
+        if let Some(last) = self.time_of_unit(units) {
+            self.forget(|at| at < last);
+            self.take(last..last.plus(1), self.units - kept);
+        }
+    }
+
     /// Takes up to `units` out of the first batch within `times`.
     pub(super) fn take(&mut self, times: Range<Tick>, units: u64) {
         let found = self.find(|at, _| at >= times.start);

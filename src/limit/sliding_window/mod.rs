@@ -8,7 +8,9 @@ mod log;
 use std::time::Duration;
 
 use self::log::Log;
-use super::{Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, add_units, checked_count};
+use super::{
+    Algorithm, Arithmetic, Class, Fit, Moment, Options, Shape, Usage, add_units, checked_count,
+};
 use crate::{
     error::{BuildError, checked_period},
     util::time::{MILLISECOND, Micros, Tick},
@@ -164,6 +166,32 @@ impl Arithmetic for Window {
             hits.set_open(OpenBatch { units: open.units.saturating_sub(units), ..open });
         } else if let Hits::Spread(spread) = hits {
             spread.closed.take(stamp..stamp.plus(self.slack.into()), units);
+        }
+    }
+
+    fn period(&self) -> Micros {
+        self.length
+    }
+
+    fn step_back(&self, hits: &mut Hits, now: Tick) {
+        *hits = Hits::all_at(now, self.used(hits, Moment::at(hits.latest())));
+    }
+
+    /// What is new is dated now, in few batches, and what has gone is taken to be the oldest.
+    fn align(&self, hits: &mut Hits, now: Moment, Usage { used, .. }: Usage) {
+        let (known, slack) =
+            (self.used(hits, now), u32::try_from(self.length / 16).unwrap_or(u32::MAX));
+        if used > known {
+            Self { slack: slack.max(self.slack), ..*self }.commit(hits, now, used - known);
+        } else if used < known {
+            let gone = hits.units() - used;
+            if let Hits::Spread(spread) = hits
+                && gone < spread.closed.units()
+            {
+                spread.closed.drop_oldest(gone);
+            } else {
+                *hits = Hits::all_at(hits.latest(), used);
+            }
         }
     }
 

@@ -90,6 +90,32 @@ impl Memory {
         }
     }
 
+    /// Takes in how a key stands under a rate limit elsewhere. Unless that `is_current`, it may lack
+    /// what has been counted here, and can only raise the count.
+    #[cfg(feature = "redis")]
+    pub(in crate::store) fn align(
+        &self,
+        part: LimitPart<'_>,
+        now: Moment,
+        usage: crate::limit::Usage,
+        is_current: bool,
+    ) {
+        self.sweep_if_due(&now);
+        let mut tables = self.lock(part.key);
+        each_kind!(part.algorithm, |kind| tables.change(
+            kind,
+            part,
+            now,
+            &self.budget,
+            |state, now| {
+                if is_current || usage.used > kind.used(state, now) {
+                    kind.align(state, now, usage);
+                }
+            }
+        ));
+        self.keep_within_bounds([tables], now);
+    }
+
     pub(in crate::store) fn reset(&self, rules: &[Rule], charge: &Charge) {
         for part in charge.parts(rules) {
             let mut tables = self.lock(part.key);

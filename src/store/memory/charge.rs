@@ -10,7 +10,7 @@ use super::{
     table::{Entry, Expiry, Id},
 };
 use crate::{
-    limit::{Algorithm, Class, Fit, Moment, Usage, each_kind},
+    limit::{Algorithm, CLOCK_SLACK, Class, Fit, Moment, Usage, each_kind},
     store::types::{Charge, Decision, LimitPart, Rule, Statement},
     util::digest::KeyDigest,
 };
@@ -41,8 +41,17 @@ impl Memory {
             decision.usage.resize(rules.len(), Usage::default());
         }
         if charge.parts.is_some() {
-            return self.charge_parts(rules, charge, decision);
+            self.charge_parts(rules, charge, decision);
+        } else {
+            self.charge_whole(rules, charge, decision);
         }
+        if decision.stamp.tick > charge.now.tick {
+            decision.allow_for_lead(rules, decision.stamp.tick.since(charge.now.tick));
+        }
+    }
+
+    #[inline(always)]
+    fn charge_whole(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
         let mut tables = self.lock(charge.key);
         decide(rules, decision, |limit, intent, now, usage| {
             self.visit(&mut tables, charge.part(rules, limit), intent, now, usage)
@@ -216,6 +225,16 @@ fn decide(
     }
 }
 
+/// Time stands still for state that is ahead of the clock, unless that would block its key for longer
+/// than its period.
+#[cold]
+fn follow_clock<K: Kept>(kind: &K, state: &mut K::State, now: &mut Moment) {
+    if kind.latest(state).since(now.tick) > kind.period().max(CLOCK_SLACK) {
+        kind.step_back(state, now.tick);
+    }
+    now.tick = now.tick.max(kind.latest(state));
+}
+
 /// One visit's arguments.
 struct Visit<'a, 'b, K> {
     kind: &'a K,
@@ -229,7 +248,9 @@ impl<K: Kept> Visit<'_, '_, K> {
     #[inline(always)]
     fn apply(&mut self, entry: &mut Entry<K::State>, can_keep: bool) -> Fit {
         let (kind, state) = (self.kind, &mut entry.state);
-        self.now.tick = self.now.tick.max(kind.latest(state));
+        if kind.latest(state) > self.now.tick {
+            follow_clock(kind, state, self.now);
+        }
         let now = *self.now;
         let fit = match self.cost.filter(|_| self.intent != Intent::Confirm) {
             Some(cost) if can_keep => kind.fit(state, now, cost),

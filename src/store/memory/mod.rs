@@ -89,9 +89,11 @@ impl Memory {
     #[inline]
     pub(super) fn access(&self, key: KeyDigest, rule: &FailureRule, now: Now) -> Access {
         self.sweep_if_due(&Moment::new(now, None));
-        let tables = self.lock(key);
-        let offender = tables.offenders.get(key.under(rule.id));
-        offender.map_or(rule.clean(), |entry| rule.access(&entry.state.record, now.tick))
+        let access = self.lock(key).offenders.update(key.under(rule.id), &self.budget, |entry| {
+            rule.follow_clock(&mut entry.state.record, now.tick);
+            rule.access(&entry.state.record, now.tick)
+        });
+        access.unwrap_or(rule.clean())
     }
 
     /// Returns the cooldown if the change is a failure that locks the address.

@@ -6,7 +6,7 @@ use redis::{ClientTlsConfig, TlsCertificates};
 
 use super::{
     Memory, Redis,
-    servers::{Servers, Urls},
+    servers::{Credentials, Servers, Urls},
 };
 use crate::{
     error::{BuildError, checked_name, checked_period},
@@ -38,12 +38,14 @@ const MAX_INSTANCES: u32 = 10_000;
 pub struct RedisStore {
     urls: Urls,
     certificates: TlsCertificates,
+    credentials: Option<Credentials>,
     prefix: String,
     deadline: Duration,
     outage: Outage,
     instances: u32,
     lease: Duration,
     uses_own_clock: bool,
+    accepts_eviction: bool,
     bounds: MemoryStore,
 }
 
@@ -56,6 +58,7 @@ pub(super) struct RedisSettings {
     pub(super) instances: u64,
     pub(super) lease: Duration,
     pub(super) uses_own_clock: bool,
+    pub(super) accepts_eviction: bool,
 }
 
 impl RedisStore {
@@ -90,6 +93,8 @@ impl RedisStore {
             instances: 1,
             lease: Duration::from_secs(10),
             uses_own_clock: false,
+            accepts_eviction: false,
+            credentials: None,
             bounds: MemoryStore::new(),
         }
     }
@@ -100,8 +105,8 @@ impl RedisStore {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// Sets how long a request waits for Redis. The default is 100 ms. Once a server has taken
-    /// longer, nothing waits for it until it is quick again.
+    /// Sets how long Redis may say nothing before it is taken to be out. The default is 100 ms. From then
+    /// on nothing waits for it until it is quick again.
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
@@ -111,22 +116,53 @@ impl RedisStore {
         Self { outage, ..self }
     }
 
-    /// Says how many instances there are, so that one which counts alone allows only its share of
-    /// each limit, rounded up. The default is 1.
+    /// Says how many instances there are at least, to share what is left of each limit in an outage.
+    ///
+    /// The store counts them by itself, so this matters only if it starts during an outage.
     pub fn instances(self, instances: u32) -> Self {
         Self { instances, ..self }
     }
 
-    /// Sets how long a dead instance's concurrency slots stay taken, from 1 second up. The default
-    /// is 10 seconds. A live instance renews its slots for as long as their requests last.
+    /// Sets how long a dead instance's slots and reservations stay taken, from 1 second up. The default
+    /// is 10 seconds. A live instance renews them for as long as their requests last.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease, ..self }
     }
 
-    /// Goes by each instance's clock and not the server's, for hosts that forbid `TIME` in scripts.
+    /// Goes by each instance's clock and not the server's, for hosts that forbid `TIME` altogether.
     /// Limits are then only as exact as the instances' clocks agree.
     pub fn instance_clock(self) -> Self {
         Self { uses_own_clock: true, ..self }
+    }
+
+    /// Keeps caps and credits on a server whose `maxmemory-policy` may erase them when it is full.
+    /// Without this they are refused there.
+    pub fn accept_eviction(self) -> Self {
+        Self { accepts_eviction: true, ..self }
+    }
+
+    /// Gets the user name and password from `fetch`, for those that expire, such as IAM tokens.
+    ///
+    /// It is called on the store's own Tokio runtime for each new connection, and again every five
+    /// minutes. Its error is logged, so that must hold no secret. Sentinels keep their own URLs' passwords.
+    ///
+    /// ```no_run
+    /// # async fn make_token() -> std::io::Result<String> { Ok(String::new()) }
+    /// let store = tower_quota::RedisStore::new("rediss://cache.example.com")
+    ///     .credentials(|| async { make_token().await.map(|token| ("quota".into(), token)) });
+    /// ```
+    pub fn credentials<F, E: fmt::Display>(
+        self,
+        fetch: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+    {
+        let credentials: Credentials = Arc::new(move || {
+            let fetched = fetch();
+            Box::pin(async { fetched.await.map_err(|error| error.to_string()) })
+        });
+        Self { credentials: Some(credentials), ..self }
     }
 
     /// Trusts the certificate authorities in `pem`, in place of the system's.
@@ -158,7 +194,7 @@ impl RedisStore {
         (local, Digester::Stable { salt: *b"tq-redis" }, redis)
     }
 
-    fn checked(self) -> Result<RedisSettings, BuildError> {
+    pub(super) fn checked(self) -> Result<RedisSettings, BuildError> {
         for part in self.prefix.split(':') {
             checked_name("RedisStore::prefix", part.into())?;
         }
@@ -171,13 +207,14 @@ impl RedisStore {
             return Err(BuildError::new("RedisStore::instances", problem));
         }
         Ok(RedisSettings {
-            servers: Servers::new(self.urls, self.certificates)?,
+            servers: Servers::new(self.urls, self.certificates, self.credentials)?,
             prefix: self.prefix,
             deadline: self.deadline,
             outage: self.outage,
             instances: self.instances.into(),
             lease: self.lease,
             uses_own_clock: self.uses_own_clock,
+            accepts_eviction: self.accepts_eviction,
         })
     }
 }

@@ -30,15 +30,15 @@ impl Drop for Redis {
 
 impl Redis {
     fn start(settings: RedisSettings, local: Arc<Memory>) -> Result<Self, BuildError> {
-        let RedisSettings { deadline, outage, instances, .. } = settings;
+        let RedisSettings { outage, instances, .. } = settings;
         let (link, thread) = link::start(Arc::new(settings)).map_err(|error| {
             BuildError::new("store", format!("its thread could not be started: {error}"))
         })?;
-        Ok(Self { remote: Arc::new(Remote::new(link, deadline, outage, instances, local)), thread })
+        Ok(Self { remote: Arc::new(Remote::new(link, outage, instances, local)), thread })
     }
 
     pub(super) async fn ready(&self) -> Result<(), StoreError> {
         self.thread.ready().await?;
-        self.remote.check_names().await
+        self.remote.check_money().await
     }
 }

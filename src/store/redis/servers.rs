@@ -1,12 +1,32 @@
 //! Where the servers are, and opening a connection to one.
 
+use std::{
+    net::{IpAddr, SocketAddr},
+    pin::Pin,
+    sync::Arc,
+    time::Duration,
+};
+
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult,
-    TlsCertificates, aio::MultiplexedConnection, io::tcp::TcpSettings,
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisFuture,
+    RedisResult, TlsCertificates,
+    aio::MultiplexedConnection,
+    io::{AsyncDNSResolver, tcp::TcpSettings},
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
-use crate::error::BuildError;
+use tokio::time::timeout;
+
+use crate::error::{BuildError, StoreError};
+
+/// The user's way to a user name and a password that are good now.
+pub(super) type Credentials = Arc<
+    dyn Fn() -> Pin<Box<dyn Future<Output = Result<(String, String), String>> + Send>>
+        + Send
+        + Sync,
+>;
+
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) enum Urls {
@@ -20,6 +40,7 @@ pub(super) struct Servers {
     /// The settings of every server that holds data, and the address of one.
     template: ConnectionInfo,
     certificates: TlsCertificates,
+    credentials: Option<Credentials>,
 }
 
 pub(super) enum Arrangement {
@@ -29,7 +50,11 @@ pub(super) enum Arrangement {
 }
 
 impl Servers {
-    pub(super) fn new(urls: Urls, certificates: TlsCertificates) -> Result<Self, BuildError> {
+    pub(super) fn new(
+        urls: Urls,
+        certificates: TlsCertificates,
+        credentials: Option<Credentials>,
+    ) -> Result<Self, BuildError> {
         let parse = |url: &String| parse(url, &certificates);
         let parse_all = |urls: &[String]| match urls {
             [] => Err(invalid_url("the list of URLs is empty")),
@@ -62,25 +87,39 @@ impl Servers {
                 "it has no PEM certificate",
             ));
         }
-        Ok(Self { arrangement, template, certificates })
+        Ok(Self { arrangement, template, certificates, credentials })
     }
 
     pub(super) fn is_cluster(&self) -> bool {
         matches!(self.arrangement, Arrangement::Cluster { .. })
     }
 
+    pub(super) fn has_sentinel(&self) -> bool {
+        matches!(self.arrangement, Arrangement::Sentinel { .. })
+    }
+
     pub(super) fn first(&self) -> &ConnectionAddr {
         self.template.addr()
     }
 
-    /// The address that the server at `source` has given. It may leave out a host that is its own.
-    pub(super) fn address(&self, host: &str, port: u16, source: &ConnectionAddr) -> ConnectionAddr {
-        let host = if matches!(host, "" | "?") { host_of(source) } else { host }.to_owned();
+    /// Returns the address that the server at `source` has given. It may leave out a host that is its
+    /// own, and gives `?` for one that it does not know.
+    pub(super) fn address(
+        &self,
+        host: &str,
+        port: u16,
+        source: &ConnectionAddr,
+    ) -> Option<ConnectionAddr> {
+        (host != "?")
+            .then(|| self.with_host(if host.is_empty() { host_of(source) } else { host }, port))
+    }
+
+    fn with_host(&self, host: &str, port: u16) -> ConnectionAddr {
         match self.template.addr().clone() {
             ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
-                ConnectionAddr::TcpTls { host, port, insecure, tls_params }
+                ConnectionAddr::TcpTls { host: host.into(), port, insecure, tls_params }
             }
-            _ => ConnectionAddr::Tcp(host, port),
+            _ => ConnectionAddr::Tcp(host.into(), port),
         }
     }
 
@@ -88,14 +127,89 @@ impl Servers {
         self.template.clone().set_addr(address)
     }
 
-    /// A plain connection with no timeouts. The crate's managed ones resend commands, or keep to a
-    /// server that has gone silent or is no longer the primary.
-    pub(super) async fn open(&self, server: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let client = client(server, &self.certificates)?;
-        client.get_multiplexed_async_connection_with_config(&config).await
+    /// Connects to a server that holds data. Fails with the cause, and where there is one, the fix.
+    pub(super) async fn open(
+        &self,
+        address: ConnectionAddr,
+        patience: Duration,
+    ) -> Result<MultiplexedConnection, String> {
+        let mut server = self.node(address.clone());
+        if let Some((user, password)) = self.fresh_credentials().await? {
+            let settings =
+                server.redis_settings().clone().set_username(user).set_password(password);
+            server = server.set_redis_settings(settings);
+        }
+        let opened = timeout(patience, async {
+            let outcome = self.open_as_given(server.clone(), None).await;
+            // A Cluster can announce addresses, and have a certificate only for the name that it was found by.
+            if let (Err(error), ConnectionAddr::TcpTls { host, port, .. }) = (&outcome, &address)
+                && let (true, Ok(ip)) =
+                    (self.is_cluster() && error.to_string().contains("certificate"), host.parse())
+            {
+                let named = server.set_addr(self.with_host(host_of(self.first()), *port));
+                return self.open_as_given(named, Some(ip)).await;
+            }
+            outcome
+        });
+        opened.await.map_err(|_| format!("no answer within {patience:?}"))?.map_err(|error| {
+            let cause = error.to_string();
+            let fix = match () {
+                () if cause.contains("WRONGPASS") => "; check the user and password, and if they expire, use `RedisStore::credentials`",
+                () if cause.contains("UnknownIssuer") => "; give its authority with `RedisStore::root_certificates`",
+                () if cause.contains("not valid for name") => "; use a host name in the URL that the certificate has",
+                () if error.is_connection_refusal() => "; check the host and port in the URL",
+                () => "",
+            };
+            cause + fix
+        })
     }
+
+    /// Opens a plain connection with no timeouts, at `ip` if there is one. The crate's managed ones resend
+    /// commands, or keep to a server that has gone silent or is no longer the primary.
+    pub(super) async fn open_as_given(
+        &self,
+        server: ConnectionInfo,
+        ip: Option<IpAddr>,
+    ) -> RedisResult<MultiplexedConnection> {
+        let mut config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        if let Some(ip) = ip {
+            config = config.set_dns_resolver(KnownAddress(ip));
+        }
+        client(server, &self.certificates)?
+            .get_multiplexed_async_connection_with_config(&config)
+            .await
+    }
+
+    /// Returns `None` if the URL has all that there is.
+    pub(super) async fn fresh_credentials(&self) -> Result<Option<(String, String)>, String> {
+        let Some(credentials) = self.credentials.clone() else { return Ok(None) };
+        // It is a task of its own, so that its panic ends nothing else.
+        let task = tokio::spawn(async move { timeout(CREDENTIALS_TIMEOUT, credentials()).await });
+        let outcome = match task.await {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err(format!("no answer within {CREDENTIALS_TIMEOUT:?}")),
+            Err(_) => Err("it panicked".into()),
+        };
+        outcome.map(Some).map_err(|cause| format!("the `credentials` callback failed: {cause}"))
+    }
+}
+
+/// Resolves any name to one address.
+struct KnownAddress(IpAddr);
+
+impl AsyncDNSResolver for KnownAddress {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as _) })
+    }
+}
+
+pub(super) fn unavailable(address: &ConnectionAddr, cause: &str) -> StoreError {
+    StoreError::new(format!("Redis at {address} is unavailable: {cause}"))
 }
 
 /// No error quotes the URL, since it may hold a password.

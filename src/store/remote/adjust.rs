@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{Action, Context, Patience, RemoteLayer, Target};
 use crate::{
     limit::{Class, MAX_COUNT, MAX_USED, Moment, Spending},
-    store::types::{Adjustment, Charge, Listener, Rule, Settlement},
+    store::types::{Adjustment, Charge, Decision, LimitPart, Listener, Rule, Settlement},
     util::{
         digest::KeyDigest,
         log,
@@ -60,9 +60,11 @@ pub(in crate::store) struct Change {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::store) enum Effect {
-    /// This and the next are for windows and buckets.
+    /// This and the next two are for windows and buckets.
     Add,
     Refund,
+    /// Adds what was admitted in an outage, less what it has `covered` with refunds.
+    Arrears,
     /// This is for caps and credits.
     Spend,
 }
@@ -80,9 +82,16 @@ impl RemoteLayer {
             let part = charge.part(rules, limit);
             let is_remote = stamp.tick.0 & TAKEN_REMOTELY != 0;
             stamp.tick.0 &= !TAKEN_REMOTELY;
+            if part.rule.class == Class::Concurrency
+                || part.rule.class == Class::Rate && (!is_remote || spent > released)
+            {
+                self.adjust_alone(rules, charge, adjustment, is_remote);
+            }
             let (effect, units) = match part.rule.class {
-                Class::Rate | Class::Concurrency if !is_remote => {
-                    self.adjust_alone(rules, charge, adjustment);
+                Class::Rate if !is_remote => {
+                    changes.list.extend(
+                        self.counts_locally().then(|| Change::arrears(rules, charge, adjustment)),
+                    );
                     continue;
                 }
                 Class::Rate if spent >= released => (Effect::Add, spent - released),
@@ -125,12 +134,35 @@ impl RemoteLayer {
 }
 
 impl Changes {
+    /// Returns the changes that tell the store of the rate limits which `decision` has charged alone.
+    pub(super) fn arrears(rules: &Arc<[Rule]>, charge: &Charge, decision: &Decision) -> Self {
+        let change = |(limit, part): (usize, LimitPart<'_>)| {
+            let spent = Some(decision.taken(limit, part))
+                .filter(|&it| it > 0 && part.rule.class == Class::Rate)?;
+            Some(Change::arrears(
+                rules,
+                charge,
+                Adjustment { limit, stamp: decision.stamp, released: 0, spent },
+            ))
+        };
+        Self {
+            list: charge.parts(rules).enumerate().filter_map(change).collect(),
+            ..Self::default()
+        }
+    }
+
     fn is_empty(&self) -> bool {
         self.list.is_empty() && self.releases.is_empty()
     }
 
-    pub(super) fn move_money(&self) -> bool {
-        self.list.iter().any(|change| change.effect == Effect::Spend)
+    /// Of what was admitted in an outage, keeps only what has not come back with time since.
+    pub(super) fn seal(&mut self, layer: &RemoteLayer) {
+        for change in self.list.iter_mut().filter(|change| change.effect == Effect::Arrears) {
+            let still_used = layer.own_share_in_use(&change.target, change.limit);
+            change.units =
+                change.units.saturating_sub(std::mem::take(&mut change.covered)).min(still_used);
+        }
+        self.list.retain(|change| change.units > 0);
     }
 
     /// A busy key's changes add up, so that a stream or an outage takes the room of one.
@@ -178,6 +210,12 @@ impl Changes {
 }
 
 impl Change {
+    fn arrears(rules: &Arc<[Rule]>, charge: &Charge, adjustment: Adjustment) -> Self {
+        let Adjustment { limit, stamp, released, spent } = adjustment;
+        let (target, effect) = (Target::new(rules, charge), Effect::Arrears);
+        Self { target, limit, effect, stamp, units: spent, covered: released, spenders: Vec::new() }
+    }
+
     /// Returns the positions of its limit, and of any balance behind that.
     pub(in crate::store) fn limits(&self) -> std::ops::Range<usize> {
         self.limit..self.limit + 1 + usize::from(self.target.rules[self.limit].has_overage)

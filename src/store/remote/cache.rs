@@ -1,12 +1,12 @@
 //! What the store has lately said of refused keys and of addresses, so that it need not be asked
-//! again at once, and so that they stay refused when it cannot be.
+//! again at once.
 
 use smallvec::SmallVec;
 
 use super::{Context, Reading, RemoteKey, RemoteLayer, Target};
 use crate::{
-    limit::{Class, Fit, Moment},
-    store::types::{Charge, Decision, Denied, LimitPart, Rule},
+    limit::{Class, FailureRule, Moment},
+    store::types::{Charge, Decision, LimitPart, Rule},
     util::{
         cache::{BoundedCache, Note},
         digest::KeyDigest,
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How long an answer is used again. It leaves a round trip's room within the promised 250 ms.
-const FRESH_FOR: Micros = 200 * MILLISECOND;
+pub(super) const FRESH_FOR: Micros = 200 * MILLISECOND;
 
 /// How many readings a key keeps, besides those of its latest refusal.
 const OLDER_READINGS: usize = 8;
@@ -45,6 +45,8 @@ pub(super) struct View {
     pub(super) locked_until: Tick,
     pub(super) counted_from: Tick,
     pub(super) failures: u64,
+    /// When it said so.
+    pub(super) heard: Tick,
     /// The failures that have been sent to the store, and that it has yet to answer for.
     pub(super) unconfirmed: u64,
     /// The end of the lock that was last put on the list, on the store's clock.
@@ -57,6 +59,12 @@ impl Cache {
         self.refusals.with(key.id, |known| {
             known.iter_mut().filter(|known| known.id == part.id()).for_each(|it| it.asked = None);
         });
+    }
+
+    pub(super) fn has_refused(&self, key: RemoteKey, target: &Target) -> bool {
+        let knows_all =
+            |known: &mut Vec<Known>| target.parts().all(|part| find(known, part).is_some());
+        self.refusals.with(key.id, knows_all).unwrap_or(false)
     }
 
     /// Call this when the state with this `id` holds less than it did.
@@ -80,6 +88,11 @@ impl Cache {
 }
 
 impl View {
+    /// Returns how many of the failures may still count.
+    pub(super) fn failures_at(&self, now: Tick, rule: &FailureRule) -> u64 {
+        if now.since(self.heard) < rule.window.length { self.failures } else { 0 }
+    }
+
     /// An address with failures is asked about each time, since its next may come on any instance.
     pub(super) fn is_fresh(&self, now: Tick) -> bool {
         self.failures == 0 && is_fresh(self.asked, now)
@@ -91,17 +104,12 @@ impl Context<'_> {
         &self,
         target: &Target,
         readings: &[(Reading, bool)],
-        denied: Denied,
         answered: Tick,
     ) {
         let (asked, offset) = (target.charge.now.tick, self.offset);
-        let until = match denied.fit {
-            Fit::After(wait) if target.rules[denied.limit].class == Class::Rate => asked.plus(wait),
-            _ => asked,
-        };
         self.layer.remote.cache.refusals.write(self.key.id, |older| {
-            let mut note = older.unwrap_or(Note { matters_until: until, value: Vec::new() });
-            note.matters_until = note.matters_until.max(until);
+            let value = older.map_or_else(Vec::new, |older| older.value);
+            let mut note = Note { matters_until: asked.plus(FRESH_FOR), value };
             let known = &mut note.value;
             known.retain(|known| target.parts().all(|part| part.id() != known.id));
             known.drain(..known.len().saturating_sub(OLDER_READINGS));
@@ -123,39 +131,20 @@ impl RemoteLayer {
         charge: &Charge,
     ) -> Option<Decision> {
         self.remote.cache.refusals.with(key.id, |known| {
-            let (mut readings, mut now) = (SmallVec::<[_; 4]>::new(), charge.now);
+            let (mut readings, mut now, mut lead) = (SmallVec::<[_; 4]>::new(), charge.now, 0);
             for part in charge.parts(rules) {
                 let known =
                     find(known, part).filter(|known| is_fresh(known.asked, charge.now.tick))?;
                 now = known.on_store(self, charge.now);
+                (lead, now) = (known.answered.since(now.tick), now.not_before(known.answered));
                 known.reading.is_exact(part, now).then_some(())?;
                 readings.push((known.reading, true));
             }
-            let decision = Decision::from_readings(rules, charge, &readings, now);
+            let mut decision = Decision::from_readings(rules, charge, &readings, now);
+            decision.allow_for_lead(rules, lead);
             // Another instance may have freed a slot at any moment.
             (rules[decision.denied?.limit].class != Class::Concurrency).then_some(decision)
         })?
-    }
-
-    /// Adds to `decision` each rate limit that still refuses, however long ago the store said so.
-    pub(super) fn recall_rate_limits(
-        &self,
-        rules: &[Rule],
-        charge: &Charge,
-        decision: &mut Decision,
-    ) {
-        self.remote.cache.refusals.with(self.key(charge.key).id, |known| {
-            for (limit, part) in charge.parts(rules).enumerate() {
-                if let Some(known) = find(known, part)
-                    .filter(|_| part.rule.class == Class::Rate && !part.rule.is_shadow)
-                    && let (fit @ (Fit::After(_) | Fit::Never), usage) =
-                        known.reading.assess(part, known.on_store(self, charge.now))
-                {
-                    decision.weigh(limit, part.rule, fit);
-                    decision.usage[limit] = usage;
-                }
-            }
-        });
     }
 }
 
@@ -173,6 +162,6 @@ impl Known {
     fn on_store(&self, layer: &RemoteLayer, now: Moment) -> Moment {
         let tick = now.tick.0.saturating_add_signed(self.offset);
         let unix = if layer.clock.is_manual() { now.unix } else { tick };
-        Moment { tick: Tick(tick), unix, ..now }.not_before(self.answered)
+        Moment { tick: Tick(tick), unix, ..now }
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     error::StoreError,
     limit::{Class, Moment},
     store::types::{Adjustment, Answer, Charge, Decision, LimitPart, Rule, Settlement},
+    util::digest::KeyDigest,
 };
 
 /// Requests that are alike and wait together are charged in one step, so a busy key costs the store
@@ -36,7 +37,13 @@ impl RemoteLayer {
         charge: &Charge,
         wants_usage: bool,
     ) -> Answer<Decision> {
-        if self.remote.link.is_down() {
+        let (link, is_money) =
+            (&self.remote.link, |rule: &Rule| rule.class.is_durable() && !rule.is_shadow);
+        let money = rules.iter().position(is_money);
+        if let Some(limit) = money.filter(|_| link.objection().is_some()) {
+            return Answer::Now(Self::refuse_as_unavailable(rules, limit, charge.now));
+        }
+        if link.is_down() {
             return Answer::Now(self.decide_alone(rules, charge));
         }
         let key = self.key(charge.key);
@@ -45,6 +52,12 @@ impl RemoteLayer {
         {
             return Answer::Now(refusal);
         }
+        if link.is_full() {
+            return Answer::Now(self.refuse_all(rules, charge));
+        }
+        // How the key stands is what an outage would go on from.
+        let is_rate = |rule: &Rule| rule.class == Class::Rate;
+        let wants_usage = wants_usage || self.counts_locally() && rules.iter().any(is_rate);
         let (layer, mut target) = (Arc::clone(self), Target::new(rules, charge));
         let delivery = self.ask(key, charge.now.into(), Patience::Request, |respond| {
             Action::Charge(Requests {
@@ -58,12 +71,10 @@ impl RemoteLayer {
                 target.charge.now = target.charge.now.moved_to(layer.clock.now());
                 return layer.decide_alone(&target.rules, &target.charge);
             };
-            let is_money = |rule: &Rule| rule.class.is_durable() && !rule.is_shadow;
-            if layer.names.is_open()
-                && let Some(limit) = target.rules.iter().position(is_money)
-                && layer.check_names(Patience::Request).await.is_err()
+            if let Some(limit) = money
+                && layer.check_money(Patience::Request).await.is_err()
             {
-                return Self::refuse_money(&target.rules, limit, target.charge.now);
+                return Self::refuse_as_unavailable(&target.rules, limit, target.charge.now);
             }
             delivery.undo = None;
             mem::replace(&mut delivery.decision, Decision::new(Moment::default()))
@@ -80,24 +91,29 @@ impl Requests {
     /// `overage` from the balance behind it. Each limit has a reading if any request was refused or
     /// usage was asked for, with whether it fell short.
     ///
-    /// `hold` is told what each limit has taken. Returns `None` if the answer contradicts itself.
+    /// `hold` is told the id, the position and the units of each slot limit, cap or balance.
+    /// Returns `None` if the answer contradicts itself.
     pub(in crate::store) fn finish(
         &mut self,
         (admitted, overage): (usize, u64),
         now: Moment,
         readings: &[(Reading, bool)],
         context: &Context<'_>,
-        mut hold: impl FnMut(&Target, usize, u64),
+        mut hold: impl FnMut(KeyDigest, usize, u64),
     ) -> Option<()> {
         let target = &self.target;
-        let last = Decision::from_readings(&target.rules, &target.charge, readings, now);
+        let mut last = Decision::from_readings(&target.rules, &target.charge, readings, now);
         if last.denied.is_some() != (self.waiting.len().checked_sub(admitted)? > 0) {
             return None;
         }
         match last.denied {
-            Some(denied) => context.note_refusal(target, readings, denied, now.tick),
+            Some(_) => context.note_refusal(target, readings, now.tick),
             None => context.forget_refusals(target),
         }
+
+        last.allow_for_lead(&target.rules, now.tick.since(context.now.tick));
+        target.parts().zip(&last.usage).for_each(|(part, &usage)| context.hear(part, usage));
+        context.layer.watch_for_idleness(context.key, target);
 
         let stamp = Moment { tick: stamped_remotely(now.tick), ..now };
         let admission = Decision { stamp, denied: None, ..last.clone() };
@@ -112,12 +128,15 @@ impl Requests {
             Some(cost) if admission.has_charged(limit) => count as u64 * cost,
             _ => 0,
         };
-        for (limit, part) in target.parts().enumerate() {
-            hold(target, limit, taken_by(admitted, limit, part));
+        let mut holds_any = false;
+        for (limit, part) in target.parts().enumerate().filter(|it| it.1.rule.class != Class::Rate)
+        {
+            let units = taken_by(admitted, limit, part);
+            hold(part.id(), limit, units);
+            context.layer.count_slots(target, limit, units);
+            holds_any = true;
         }
 
-        // A rate limit's charge is left, since its request may have been served all the same.
-        let needs_undo = target.rules.iter().any(|rule| rule.class != Class::Rate);
         for (place, mut request) in mem::take(&mut self.waiting).into_iter().enumerate() {
             if place >= admitted {
                 request.with(Delivery { decision: last.clone(), undo: None });
@@ -130,7 +149,9 @@ impl Requests {
                 let later = taken_by(admitted, limit, part) - taken_by(place + 1, limit, part);
                 usage.used = usage.used.saturating_sub(later);
             }
-            let undo = needs_undo.then(|| (Arc::clone(context.layer), target.clone()));
+            // A request that was decided without the store has been counted in another way.
+            let undo = (holds_any || request.is_answered())
+                .then(|| (Arc::clone(context.layer), target.clone()));
             request.with(Delivery { decision, undo });
         }
         Some(())
@@ -138,10 +159,6 @@ impl Requests {
 
     pub(super) fn fail(&mut self, error: &StoreError) {
         self.waiting.iter_mut().for_each(|request| request.fail(error));
-    }
-
-    pub(super) fn moves_money(&self) -> bool {
-        self.target.parts().any(|part| part.rule.class.is_durable() && part.cost.is_some())
     }
 
     pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: RemoteKey) -> bool {

@@ -2,11 +2,14 @@
 //!
 //! The list of locks is a key of its own, which a cluster may keep on another server than an
 //! address's record. So it only says which records to read: a lock that has been lifted stays on it
-//! until it would have ended.
+//! until it would have ended. Each instance keeps a copy, and asks nothing about any other address.
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Action, Awaited, Context, Patience, RemoteKey, RemoteLayer, Respond, cache::View};
+use super::{
+    Action, Awaited, Context, Patience, RemoteKey, RemoteLayer, Respond,
+    cache::{FRESH_FOR, View},
+};
 use crate::{
     error::StoreError,
     key::ClientAddr,
@@ -50,6 +53,9 @@ pub(in crate::store) struct AddressRecord {
     pub(in crate::store) cooldown: Micros,
 }
 
+/// The addresses that were on the list of locks at a time on the Layer's clock.
+pub(super) struct LockList(Tick, BTreeSet<ClientAddr>);
+
 type Then = Box<dyn FnOnce(Option<Micros>) + Send>;
 
 impl RemoteLayer {
@@ -63,8 +69,18 @@ impl RemoteLayer {
             return Answer::Now(self.look_up_alone());
         }
         let key = self.key(digest);
-        if self.remote.cache.view(key).is_fresh(now.tick) {
+        let view = self.remote.cache.view(key);
+        let is_unlisted = |LockList(asked, locked): &LockList| {
+            now.tick.since(*asked) < FRESH_FOR && !locked.contains(&address)
+        };
+        let is_clean = view.failures + view.unconfirmed == 0 && view.locked_until <= now.tick;
+        if view.is_fresh(now.tick)
+            || is_clean && self.locks.load().as_deref().is_some_and(is_unlisted)
+        {
             return Answer::Now(Lookup::Known);
+        }
+        if self.remote.link.is_full() {
+            return Answer::Now(Lookup::FailClosed);
         }
         let seen = self.ask(key, now, Patience::Request, |respond| {
             visit(rule, address, AddressRequest::Look(respond))
@@ -73,6 +89,10 @@ impl RemoteLayer {
         Answer::Later(Box::pin(async move {
             seen.await.map_or_else(|_| layer.look_up_alone(), |_| Lookup::Known)
         }))
+    }
+
+    pub(in crate::store) fn on_locks(&self, asked: Tick, addresses: BTreeSet<ClientAddr>) {
+        self.locks.store(Some(Arc::new(LockList(asked, addresses))));
     }
 
     /// Returns the stricter of what the store last said and what has been counted here.
@@ -88,11 +108,11 @@ impl RemoteLayer {
         match self.remote.local.access(key.id, rule, now) {
             Access::Locked { wait } => Access::Locked { wait: wait.max(shared_wait) },
             Access::Open { .. } if shared_wait > 0 => Access::Locked { wait: shared_wait },
-            open if self.remote.link.is_down() => open,
-            Access::Open { failures_left, .. } => {
-                let confirmed_left = failures_left.saturating_sub(view.failures).max(1);
+            Access::Open { failures_left, since } => {
+                let confirmed_left =
+                    failures_left.saturating_sub(view.failures_at(now.tick, rule)).max(1);
                 let failures_left = confirmed_left.saturating_sub(view.unconfirmed);
-                Access::Open { failures_left, since: view.counted_from.min(now.tick) }
+                Access::Open { failures_left, since: since.max(view.counted_from.min(now.tick)) }
             }
         }
     }
@@ -107,7 +127,7 @@ impl RemoteLayer {
         then: Then,
     ) -> Option<Micros> {
         let key = self.key(digest);
-        if self.remote.link.is_down() {
+        if self.remote.link.is_down() || self.remote.link.is_full() {
             return self.count_failure_alone((key, address), rule, now, admitted);
         }
         let add = |view: View| View { asked: None, unconfirmed: view.unconfirmed + 1, ..view };
@@ -205,6 +225,7 @@ impl Visit {
                 locked_until: if wait > 0 { own_tick(locked_until) } else { Tick(0) },
                 counted_from: own_tick(counted_from),
                 failures,
+                heard: asked.tick,
                 unconfirmed,
                 listed: locked_until,
             }
@@ -250,10 +271,6 @@ impl Visit {
             }
             AddressRequest::HandOver { .. } => {}
         }
-    }
-
-    pub(super) fn is_hand_over(&self) -> bool {
-        matches!(self.request, AddressRequest::HandOver { .. })
     }
 
     pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: RemoteKey) -> bool {

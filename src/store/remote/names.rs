@@ -40,10 +40,7 @@ impl NameCheck {
 }
 
 impl RemoteLayer {
-    pub(in crate::store) fn declare(
-        self: &Arc<Self>,
-        names: Vec<StoredName>,
-    ) -> Result<(), String> {
+    pub(super) fn declare_names(self: &Arc<Self>, names: Vec<StoredName>) -> Result<(), String> {
         let mut state = self.names.state.lock();
         if state.0 != names {
             self.remote.local.names.check(&self.name, &names)?;
@@ -63,6 +60,9 @@ impl RemoteLayer {
         self: &Arc<Self>,
         patience: Patience,
     ) -> Result<(), StoreError> {
+        if !self.names.is_open() {
+            return Ok(());
+        }
         if self.ask_for_names() == Stage::Asking {
             let (barrier, mut is_done) = mpsc::unbounded_channel();
             self.send(self.key_of_names(), self.clock.now(), patience, Action::Barrier(barrier));
@@ -94,6 +94,24 @@ impl RemoteLayer {
         for entry in wanted.iter().map(StoredName::entry).filter(|entry| !known.contains(entry)) {
             let add = Action::AddName(entry.into());
             self.send(self.key_of_names(), self.clock.now(), Patience::Operator, add);
+        }
+    }
+
+    /// The store has come back without what it had.
+    pub(in crate::store) fn on_data_lost(self: &Arc<Self>) {
+        let layer = self.name.clone();
+        log::emit(move || {
+            tracing::error!(
+                target: "tower_quota",
+                layer,
+                "Redis has come back empty, so all usage and balances are gone; restore it from a backup, and set `appendonly yes`",
+            )
+        });
+        let mut state = self.names.state.lock();
+        if state.1 == Stage::Passed && !state.0.is_empty() {
+            state.1 = Stage::Due;
+            drop(state);
+            self.ask_for_names();
         }
     }
 

@@ -8,7 +8,10 @@ use std::{
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{RemoteKey, RemoteLayer, adjust::Changes, charge::Requests, lockout::Visit};
+use super::{
+    AddressRequest, Effect, RemoteKey, RemoteLayer, adjust::Changes, charge::Requests,
+    lockout::Visit,
+};
 use crate::{
     error::{StoreError, TopUpError},
     key::ClientAddr,
@@ -39,6 +42,8 @@ pub(in crate::store) enum Action {
     Enlist(ClientAddr, u64),
     /// Reads the page of that list that starts at a cursor, and the cursor of the next.
     ListLocks(Option<String>, Respond<(Option<String>, Vec<ClientAddr>)>),
+    /// Deletes the state of the rate limit at this position, if there is nothing left in it.
+    Tidy(Target, usize),
     /// Reads the names that the Layer has kept money under.
     Names,
     AddName(String),
@@ -53,17 +58,8 @@ pub(in crate::store) struct Target {
     pub(in crate::store) charge: Charge,
 }
 
-/// What to do about an operation that may or may not have run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::store) enum IfLost {
-    Forget,
-    /// Running it twice does no harm.
-    Repeat,
-    /// It moves money, so the store must be asked.
-    FindOut,
-}
-
 /// Where and when an operation ran.
+#[derive(Clone, Copy)]
 pub(in crate::store) struct Context<'a> {
     pub(in crate::store) layer: &'a Arc<RemoteLayer>,
     pub(in crate::store) key: RemoteKey,
@@ -72,6 +68,8 @@ pub(in crate::store) struct Context<'a> {
     /// What to add to the Layer's ticks to get the store's. It errs towards the past, so that no
     /// wait worked out from it is too short.
     pub(in crate::store) offset: i64,
+    /// Whether the answer comes in time, and takes in all that this instance has admitted alone.
+    pub(in crate::store) is_current: bool,
 }
 
 impl Op {
@@ -91,17 +89,55 @@ impl Op {
             Action::ListLocks(_, respond) => respond.fail(error),
             Action::Barrier(errors) => _ = errors.send(error.clone()),
             Action::Names => layer.on_names(None),
-            Action::Adjust(_) | Action::Enlist(..) | Action::AddName(_) => {}
+            Action::Adjust(_) | Action::Enlist(..) | Action::Tidy(..) | Action::AddName(_) => {}
         }
     }
 
-    pub(in crate::store) fn if_lost(&self) -> IfLost {
+    /// Returns about how many limits the store has to deal with, and at least one.
+    pub(in crate::store) fn weight(&self) -> usize {
         match &self.action {
-            Action::Charge(requests) if requests.moves_money() => IfLost::FindOut,
-            Action::Adjust(changes) if changes.move_money() => IfLost::FindOut,
-            Action::Lockout(visit) if visit.is_hand_over() => IfLost::Repeat,
-            Action::Enlist(..) => IfLost::Repeat,
-            _ => IfLost::Forget,
+            Action::Charge(Requests { target, .. })
+            | Action::Usage(target, _)
+            | Action::Reset(target, _) => target.rules.len(),
+            Action::Adjust(changes) => 2 + changes.list.len(),
+            _ => 2,
+        }
+    }
+
+    /// It is about to be sent for the first time. Says whether running it twice would do harm.
+    pub(in crate::store) fn seal(&mut self, layer: &RemoteLayer) -> bool {
+        let Action::Adjust(changes) = &mut self.action else { return false };
+        changes.seal(layer);
+        !changes.list.is_empty()
+    }
+
+    /// Whether it tells of what was admitted in an outage.
+    pub(in crate::store) fn has_arrears(&self) -> bool {
+        matches!(&self.action, Action::Adjust(it) if it.list.iter().any(|it| it.effect == Effect::Arrears))
+    }
+
+    /// Returns the limit, the kind and the amount of each sum of money that it moves for good.
+    pub(in crate::store) fn money(&self) -> Vec<(Arc<str>, &'static str, u64)> {
+        let name = |target: &Target, limit: usize| Arc::clone(&target.rules[limit].name);
+        match &self.action {
+            Action::Adjust(changes) => {
+                let spent = changes.list.iter().filter(|change| change.effect == Effect::Spend);
+                spent.map(|it| (name(&it.target, it.limit), "usage", it.units)).collect()
+            }
+            Action::Transfer(target, transfer, ..) => {
+                let kind = if *transfer == Transfer::TopUp { "top-up" } else { "debit" };
+                vec![(name(target, 0), kind, target.charge.cost)]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether the answer to a call that is under way is likely to answer this too.
+    pub(in crate::store) fn can_share_answer(&self, layer: &RemoteLayer, key: RemoteKey) -> bool {
+        match &self.action {
+            Action::Charge(requests) => layer.remote.cache.has_refused(key, &requests.target),
+            Action::Lockout(visit) => matches!(visit.request, AddressRequest::Look(_)),
+            _ => false,
         }
     }
 
@@ -114,7 +150,6 @@ impl Op {
         match &mut self.action {
             Action::Charge(requests) => requests.answer_from_cache(layer, key),
             Action::Lockout(visit) => visit.answer_from_cache(layer, key),
-            Action::Barrier(_) => true,
             _ => false,
         }
     }
@@ -169,6 +204,14 @@ impl<T> Respond<T> {
     pub(super) fn new() -> (Self, Awaited<T>) {
         let (sender, receiver) = oneshot::channel();
         (Self(Some(sender)), Awaited(receiver))
+    }
+
+    pub(in crate::store) fn nobody() -> Self {
+        Self(None)
+    }
+
+    pub(super) fn is_answered(&self) -> bool {
+        self.0.is_none()
     }
 
     pub(in crate::store) fn with(&mut self, answer: T) {

@@ -1,11 +1,14 @@
 //! The answers that are given when the store gives none.
+//!
+//! Each instance keeps how every key last stood under its rate limits. In an outage it counts on from
+//! there, and takes each of its own requests to be matched by one on every other instance.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{RemoteKey, RemoteLayer};
+use super::{Action, Context, Patience, RemoteKey, RemoteLayer, Target, adjust::Changes};
 use crate::{
     key::ClientAddr,
-    limit::{Algorithm, Bucket, Change, FailureRule, Fit, Moment, Usage},
+    limit::{Change, Class, FailureRule, Fit, MAX_COUNT, Moment, Usage},
     store::types::{Adjustment, Charge, Decision, LimitPart, Lookup, Part, Rule, Settlement},
     util::time::{Micros, Now, Tick},
 };
@@ -14,8 +17,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outage {
-    /// Rate limits, concurrency and the lockout go on in each instance's memory, and whoever is
-    /// known to be refused stays so. Requests under a cap or credits get 503.
+    /// Rate limits, concurrency and the lockout go on in each instance from where they last stood, with
+    /// what is left shared among the instances. Requests under a cap or credits get 503.
     #[default]
     CountLocally,
     /// Every request is admitted. Caps and credits are charged when Redis is back, even into overdraft.
@@ -24,58 +27,148 @@ pub enum Outage {
     RefuseAll,
 }
 
+impl Context<'_> {
+    /// Notes how the key stands under one limit.
+    pub(in crate::store) fn hear(&self, part: LimitPart<'_>, usage: Usage) {
+        let layer = self.layer;
+        if part.rule.class == Class::Rate && layer.counts_locally() {
+            let key =
+                if Some(part.key) == self.key.digest { self.key } else { layer.key(part.key) };
+            let now = Moment::new(layer.clock.now(), None);
+            layer.remote.local.align(
+                LimitPart { key: key.id, ..part },
+                now,
+                usage,
+                self.is_current,
+            );
+        }
+    }
+}
+
 impl RemoteLayer {
     #[cold]
     pub(super) fn decide_alone(self: &Arc<Self>, rules: &Arc<[Rule]>, charge: &Charge) -> Decision {
         self.fallbacks.increment(1);
-        let mut decision = Decision::new(charge.now);
-        if self.remote.outage == Outage::AllowAll {
+        match self.remote.outage {
             // Nothing is held. Caps and credits are told of the work when it has been done.
-            return decision;
+            Outage::AllowAll => return Decision::new(charge.now),
+            Outage::RefuseAll => return self.refuse_all(rules, charge),
+            Outage::CountLocally => {}
         }
+        // Only the store knows of money.
+        let is_money = |part: LimitPart<'_>| {
+            part.rule.class.is_durable() && part.cost.is_some() && !part.rule.is_shadow
+        };
+        if let Some(limit) = charge.parts(rules).position(is_money) {
+            return Self::refuse_as_unavailable(rules, limit, charge.now);
+        }
+        let (local, instances) = (self.local_charge(rules, charge), self.instances());
+        let mut decision = Decision::new(local.now);
+        self.remote.local.charge(rules, &local, true, &mut decision);
 
-        let (local, share) = (&self.remote.local, self.local_share(rules, charge));
-        decision.usage = local.usage(rules, &share).into_iter().map(|(usage, _)| usage).collect();
-        if self.remote.outage == Outage::CountLocally {
-            self.recall_rate_limits(rules, charge, &mut decision);
+        let mut others = Vec::new();
+        for (limit, part) in
+            local.parts(rules).enumerate().filter(|it| it.1.rule.class == Class::Rate)
+        {
+            let spent = decision.taken(limit, part).saturating_mul(instances - 1).min(MAX_COUNT);
+            others.extend((spent > 0).then_some(Adjustment {
+                limit,
+                stamp: decision.stamp,
+                released: 0,
+                spent,
+            }));
+            let usage = &mut decision.usage[limit];
+            let share = usage.remaining().saturating_sub(spent).div_ceil(instances);
+            usage.used = usage.used.max(usage.capacity - share);
         }
-        for (limit, (whole, share)) in charge.parts(rules).zip(share.parts(rules)).enumerate() {
-            // Only the store knows of money. A cost that is too much for a share is not too much for ever.
-            let is_beyond_us = self.remote.outage == Outage::RefuseAll
-                || whole.rule.class.is_durable()
-                || whole.cost > share.algorithm.capacity()
-                    && whole.cost <= whole.algorithm.capacity();
-            if is_beyond_us && whole.cost.is_some() {
-                decision.weigh(limit, whole.rule, Fit::Unknown);
-            }
+        if !others.is_empty() {
+            let others = Settlement { adjustments: &others, listener: None, can_wait: false };
+            self.remote.local.settle(rules, &local, others);
         }
-        if decision.denied.is_some() || self.remote.outage == Outage::RefuseAll {
-            decision.usage.truncate(if decision.denied.is_some() { rules.len() } else { 0 });
-            return decision;
+        let arrears = Changes::arrears(rules, charge, &decision);
+        if !arrears.list.is_empty() {
+            self.send(
+                self.key(charge.key),
+                charge.now.into(),
+                Patience::Unhurried,
+                Action::Adjust(arrears),
+            );
         }
-        let mut counted = Decision::new(share.now);
-        local.charge(rules, &share, true, &mut counted);
-        counted.shadow_hits.retain(|hit| decision.has_charged(hit.limit));
-        counted.shadow_hits.extend(decision.shadow_hits);
-        counted
+        decision
     }
 
-    /// Refuses a charge to the cap or balance at `limit` that the store must not be given.
+    /// Refuses, unless all of the limits are in shadow mode.
     #[cold]
-    pub(super) fn refuse_money(rules: &[Rule], limit: usize, now: Moment) -> Decision {
+    pub(super) fn refuse_all(&self, rules: &[Rule], charge: &Charge) -> Decision {
+        let mut decision = Decision::new(charge.now);
+        for (limit, part) in charge.parts(rules).enumerate().filter(|it| it.1.cost.is_some()) {
+            decision.weigh(limit, part.rule, Fit::Unknown);
+        }
+        if decision.denied.is_some() {
+            decision.usage.resize(rules.len(), Usage::default());
+        }
+        decision
+    }
+
+    #[cold]
+    pub(super) fn refuse_as_unavailable(rules: &[Rule], limit: usize, now: Moment) -> Decision {
         let mut decision = Decision::new(now);
         decision.usage.resize(rules.len(), Usage::default());
         decision.weigh(limit, &rules[limit], Fit::Unknown);
         decision
     }
 
-    /// Adjusts a charge that was made in an outage.
-    pub(super) fn adjust_alone(&self, rules: &[Rule], charge: &Charge, adjustment: Adjustment) {
-        if self.remote.outage == Outage::CountLocally {
+    /// Adjusts this instance's own count. What the store has never heard of stands for every instance.
+    pub(super) fn adjust_alone(
+        &self,
+        rules: &[Rule],
+        charge: &Charge,
+        mut adjustment: Adjustment,
+        is_remote: bool,
+    ) {
+        if self.counts_locally() {
+            if !is_remote && rules[adjustment.limit].class == Class::Rate {
+                for units in [&mut adjustment.spent, &mut adjustment.released] {
+                    *units = units.saturating_mul(self.instances()).min(MAX_COUNT);
+                }
+            }
             let settlement =
                 Settlement { adjustments: &[adjustment], listener: None, can_wait: false };
-            self.remote.local.settle(rules, &self.local_share(rules, charge), settlement);
+            self.remote.local.settle(rules, &self.local_charge(rules, charge), settlement);
         }
+    }
+
+    /// The store has granted `units`. If they are slots, they are still taken in an outage.
+    pub(super) fn count_slots(&self, Target { rules, charge }: &Target, limit: usize, units: u64) {
+        if units > 0 && rules[limit].class == Class::Concurrency {
+            self.adjust_alone(
+                rules,
+                charge,
+                Adjustment { limit, stamp: charge.now, released: 0, spent: units },
+                true,
+            );
+        }
+    }
+
+    /// Returns the most that can still count of what this instance has admitted alone under one limit.
+    pub(super) fn own_share_in_use(&self, Target { rules, charge }: &Target, limit: usize) -> u64 {
+        let charge = Charge {
+            now: charge.now.moved_to(self.clock.now()),
+            ..self.local_charge(rules, charge)
+        };
+        self.remote.local.usage(rules, &charge)[limit].0.used.div_ceil(self.instances())
+    }
+
+    pub(super) fn counts_locally(&self) -> bool {
+        self.remote.outage == Outage::CountLocally
+    }
+
+    pub(in crate::store) fn on_instances(&self, count: u64) {
+        self.instances.get().inspect(|instances| instances.store(count, Relaxed));
+    }
+
+    fn instances(&self) -> u64 {
+        self.instances.get().map_or(1, |count| count.load(Relaxed)).max(self.remote.instances)
     }
 
     pub(super) fn look_up_alone(&self) -> Lookup {
@@ -97,27 +190,24 @@ impl RemoteLayer {
     ) -> Option<Micros> {
         // Even refusing all does not stop guesses, if the store can still be read.
         let local = Some(&self.remote.local).filter(|_| self.remote.outage != Outage::AllowAll)?;
+        let mut rest = *rule;
+        let heard = self.remote.cache.view(key).failures_at(now.tick, rule);
+        rest.window.limit = rule.window.limit.saturating_sub(heard).max(1);
         let cooldown =
-            local.change_record((key.id, address), rule, now, Change::Count { admitted })?;
+            local.change_record((key.id, address), &rest, now, Change::Count { admitted })?;
         self.hand_over((key, address), rule, now, now.tick.plus(cooldown));
         Some(cooldown)
     }
 
-    /// Returns `charge` as one instance applies it when it counts alone. Shares are rounded up.
-    pub(super) fn local_share(&self, rules: &[Rule], charge: &Charge) -> Charge {
-        let instances = self.remote.instances;
-        let share = |part: LimitPart<'_>| {
-            let algorithm = match part.algorithm {
-                // Smaller parts give the exact rate, where a whole count would not.
-                Algorithm::Bucket(bucket) => Algorithm::Bucket(Bucket {
-                    burst: bucket.burst.div_ceil(instances),
-                    parts_per_token: bucket.parts_per_token * instances,
-                    ..*bucket
-                }),
-                other => other.with_count(other.count().unwrap_or(0).div_ceil(instances)),
-            };
-            Part { key: self.key(part.key).id, cost: part.cost, algorithm }
+    /// Returns `charge` as this instance counts it. Its share of a key's slots is rounded up.
+    pub(super) fn local_charge(&self, rules: &[Rule], charge: &Charge) -> Charge {
+        let local = |part: LimitPart<'_>| {
+            let mut local = Part { key: self.key(part.key).id, ..part.to_part() };
+            if let (Class::Concurrency, Some(slots)) = (part.rule.class, part.algorithm.count()) {
+                local.algorithm = part.algorithm.with_count(slots.div_ceil(self.instances()));
+            }
+            local
         };
-        Charge { parts: Some(charge.parts(rules).map(share).collect()), ..*charge }
+        Charge { parts: Some(charge.parts(rules).map(local).collect()), ..*charge }
     }
 }

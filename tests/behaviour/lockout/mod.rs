@@ -287,9 +287,44 @@ fn failure_while_the_clock_is_behind_shortens_no_count() {
     fail(&api, 1);
     clock.rewind(HOUR);
     fail(&api, 1);
-    clock.advance(HOUR + 59 * SECOND);
+    clock.advance(59 * SECOND);
     fail(&api, 1);
     assert_eq!(api.status(keyed("valid")), 429);
+}
+
+#[test]
+fn lockout_goes_on_working_after_the_clock_steps_back() {
+    for is_lifted in [true, false] {
+        let clock = ManualClock::new();
+        let layer = lockout(&clock, 10).build().unwrap();
+        let api = layer.layer(Api::default());
+        let verdicts =
+            || (0..60).filter(|n| api.status(keyed(format!("wrong-{n}"))) == 401).count();
+        assert_eq!(verdicts(), 10);
+        if is_lifted {
+            at_once(layer.locks().lift(ip("192.0.2.1"))).unwrap();
+        }
+        clock.rewind(HOUR);
+        if !is_lifted {
+            assert_eq!(api.ask(keyed("valid")).retry_after(), Some(300));
+            clock.advance(5 * MINUTE);
+        }
+        assert_eq!(verdicts(), 10);
+    }
+}
+
+#[test]
+fn lockouts_of_one_name_count_together_in_the_longer_of_their_windows() {
+    let (clock, store) = (ManualClock::new(), new_store());
+    let apis = [HOUR, SECOND]
+        .map(|window| guarded(lockout(&clock, 10).failures(10, window).store(store.clone())));
+    let is_judged = |api: &&_| {
+        clock.advance(2 * SECOND);
+        let status = Ask::status(*api, keyed("wrong"));
+        at_once(store.flush()).unwrap();
+        status == 401
+    };
+    assert_eq!(apis.iter().cycle().take(60).filter(is_judged).count(), 10);
 }
 
 #[test]

@@ -15,16 +15,60 @@ fn build_error(store: RedisStore) -> String {
     error.to_string()
 }
 
-fn why_not_ready(store: RedisStore) -> String {
+pub(super) fn why_not_ready(store: RedisStore) -> String {
     block_on(Store::from(store).ready()).unwrap_err().to_string()
 }
 
 #[track_caller]
-fn assert_counts(store: RedisStore) {
+pub(super) fn assert_counts(store: RedisStore) {
     let store = store.on_outage(Outage::RefuseAll).deadline(MINUTE);
     let limiter = limiter(store, None, SlidingWindow::new(2, HOUR));
     block_on(limiter.reset("a")).unwrap();
     assert_eq!(passes(&limiter, "a", 5), 2);
+}
+
+/// A private authority, and a certificate from it, in PEM and as lines of `redis.conf`.
+pub(super) struct Tls {
+    pub(super) authority: String,
+    certificate: String,
+    key: String,
+    pub(super) config: String,
+    _folder: tempfile::TempDir,
+}
+
+impl Tls {
+    pub(super) fn for_host(host: &str) -> Self {
+        #[expect(deprecated, reason = "it builds in far less time than the default provider")]
+        let provider = rustls::crypto::ring::default_provider();
+        _ = provider.install_default();
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new([host.into()]).unwrap();
+        let certificate = certificate.signed_by(&key, &authority).unwrap().pem();
+
+        let folder = tempfile::tempdir().unwrap();
+        let mut config = String::new();
+        for (setting, pem) in [
+            ("ca-cert", authority.pem()),
+            ("cert", certificate.clone()),
+            ("key", key.serialize_pem()),
+        ] {
+            let path = folder.path().join(setting);
+            fs::write(&path, pem).unwrap();
+            config += &format!("tls-{setting}-file {path:?}\n");
+        }
+        Self {
+            authority: authority.pem(),
+            certificate,
+            key: key.serialize_pem(),
+            config,
+            _folder: folder,
+        }
+    }
 }
 
 #[test]
@@ -101,35 +145,19 @@ fn passwords_users_databases_and_sockets() {
 #[ignore = "needs redis-server"]
 fn tls_with_a_private_authority_and_a_client_certificate() {
     let _turn = turn();
-    #[expect(deprecated, reason = "it builds in far less time than the default provider")]
-    let provider = rustls::crypto::ring::default_provider();
-    _ = provider.install_default();
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap();
-    let certificate = certificate.signed_by(&key, &authority).unwrap().pem();
-
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-    let mut config = format!("tls-port {port}\n");
-    for (setting, pem) in
-        [("ca-cert", authority.pem()), ("cert", certificate.clone()), ("key", key.serialize_pem())]
-    {
-        let path = folder.path().join(setting);
-        fs::write(&path, pem).unwrap();
-        config += &format!("tls-{setting}-file {path:?}\n");
-    }
+    let (tls, port) = (Tls::for_host("127.0.0.1"), free_port());
+    let Tls { authority, certificate, key, .. } = &tls;
+    let config = format!("tls-port {port}\n{}", tls.config);
     let _server = Server::with(&config);
 
     let store = || RedisStore::new(format!("rediss://127.0.0.1:{port}"));
-    let trusting = || store().root_certificates(authority.pem());
-    assert_counts(trusting().client_certificate(certificate.clone(), key.serialize_pem()));
+    let trusting = || store().root_certificates(authority.clone());
+    assert_counts(trusting().client_certificate(certificate.clone(), key.clone()));
     assert!(why_not_ready(trusting()).contains("is unavailable"));
-    assert!(why_not_ready(store()).contains("certificate"));
+    assert!(why_not_ready(store()).contains("root_certificates"));
     assert!(
-        build_error(trusting().client_certificate(certificate, "s3cr3t")).contains("certificate")
+        build_error(trusting().client_certificate(certificate.clone(), "s3cr3t"))
+            .contains("certificate")
     );
     assert!(build_error(store().root_certificates("not PEM")).contains("certificate"));
 }
@@ -150,24 +178,10 @@ fn time_is_the_servers_unless_the_host_forbids_that() {
 
 #[test]
 #[ignore = "needs redis-server"]
-fn eviction_policy_that_could_erase_money_is_reported() {
-    let _turn = turn();
-    let server = Server::start();
-    connected(patient(&server));
-    assert!(!log().contains("maxmemory-policy"));
-    for policy in ["volatile-lru", "allkeys-random"] {
-        server.command(&format!("CONFIG SET maxmemory-policy {policy}"));
-        connected(patient(&server));
-        await_log(&format!("`maxmemory-policy {policy}`, which can erase caps, credits"));
-    }
-}
-
-#[test]
-#[ignore = "needs redis-server"]
 fn wrong_kind_of_server_is_named() {
     let _turn = turn();
     let single = Server::start();
-    let node = Server::with(&format!("cluster-enabled yes\ncluster-port {}", free_port()));
+    let node = Server::with(super::server::CLUSTER);
     let sentinel = Server::with(&format!("sentinel monitor main 127.0.0.1 {} 1", single.port));
     assert!(why_not_ready(RedisStore::new(node.url())).contains("RedisStore::cluster"));
     assert!(

@@ -7,6 +7,7 @@ mod connecting;
 mod instances;
 mod llm_api;
 mod load;
+mod managed;
 mod money;
 mod outages;
 mod proxy;
@@ -15,11 +16,15 @@ mod same_answers;
 mod scopes;
 mod server;
 mod storage;
+mod stress;
 mod topologies;
 
 use std::{
     io,
-    sync::{Mutex, MutexGuard, Once, PoisonError},
+    sync::{
+        Mutex, MutexGuard, Once, PoisonError,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use futures_executor::block_on;
@@ -32,13 +37,15 @@ use self::server::{Server, eventually};
 use crate::support::{Edit, HOUR, MINUTE, Reply, Req, SECOND, ip, keyed};
 
 static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+static IS_LOG_CLOSED: AtomicBool = AtomicBool::new(false);
 
 /// Keeps these tests from running at once, and so from missing each other's deadlines or reading
 /// each other's log.
 fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     static SUBSCRIBE: Once = Once::new();
-    SUBSCRIBE.call_once(|| tracing_subscriber::fmt().with_writer(|| LogWriter).init());
+    SUBSCRIBE
+        .call_once(|| tracing_subscriber::fmt().with_ansi(false).with_writer(|| LogWriter).init());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     LOG.lock().unwrap().clear();
     turn
@@ -48,6 +55,7 @@ struct LogWriter;
 
 impl io::Write for LogWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        assert!(!IS_LOG_CLOSED.load(SeqCst), "the log's pipe is closed");
         LOG.lock().unwrap().write(bytes)
     }
 

@@ -16,7 +16,8 @@ use super::{
 use crate::support::Api;
 
 /// A killed server keeps what it has answered for.
-const DURABLE: &str = "appendonly yes\nappendfsync always\nno-appendfsync-on-rewrite yes";
+pub(super) const DURABLE: &str =
+    "appendonly yes\nappendfsync always\nno-appendfsync-on-rewrite yes";
 
 /// A store whose server is not there.
 fn absent(server: &Server, settings: impl FnOnce(RedisStore) -> RedisStore) -> Store {
@@ -133,7 +134,7 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
     let _turn = turn();
     let server = Server::start();
     let proxy = Proxy::to(&server);
-    let store = connected(RedisStore::new(proxy.url()).deadline(MINUTE));
+    let store = connected(RedisStore::new(proxy.url()).deadline(MINUTE).lease(SECOND));
     let limiter = Limiter::builder()
         .limit(Credits::new().metered())
         .limit(UsageCap::monthly(1_000).metered());
@@ -155,7 +156,9 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
     for trap in [Trap::DropReply("charge"), Trap::Hold("charge")] {
         proxy.set(trap);
         assert_eq!(block_on(limiter.check_n("a", 7)).unwrap_err().cause(), Cause::Unavailable);
-        assert_eq!(settled(trap), 1_000);
+        // One that comes late holds its cost for a lease, and is never billed.
+        assert!(settled(trap) == 1_000 || matches!(trap, Trap::Hold(_)));
+        eventually("nothing is held", || settled(Trap::DropReply("")) == 1_000);
     }
     let mut balance = 1_000;
     for cost in [4, 25] {
@@ -169,7 +172,7 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
         }
     }
 
-    // The question about one lost call is itself delayed, until after another is lost.
+    // The call that lets go of a lost charge is itself delayed, until after another is lost.
     proxy.set(Trap::DropReply("charge"));
     proxy.set(Trap::Hold("tower-quota"));
     assert!(block_on(limiter.check("a")).is_err());
@@ -183,16 +186,27 @@ fn lost_charge_is_cancelled_and_lost_settlement_applies_once_even_if_they_come_l
 
 #[test]
 #[ignore = "needs redis-server"]
-fn rate_limit_charge_is_never_resent() {
+fn request_whose_reply_is_lost_counts_twice_at_most_and_one_that_is_only_late_once() {
     let _turn = turn();
     let server = Server::start();
     let proxy = Proxy::to(&server);
-    let store = connected(RedisStore::new(proxy.url()).deadline(MINUTE));
+    let store = connected(RedisStore::new(proxy.url()));
     let limiter = limiter(store.clone(), None, FixedWindow::new(10, HOUR));
+    let left = || {
+        eventually("all is settled", || {
+            block_on(store.flush()).is_ok() && block_on(store.ready()).is_ok()
+        });
+        remaining(&limiter, "a")
+    };
+    for (pause, expected) in [(300, 9), (2_500, 8)] {
+        server.signal(Signal::STOP);
+        assert_eq!(passes(&limiter, "a", 1), 1);
+        std::thread::sleep(pause * crate::support::MILLISECOND);
+        server.signal(Signal::CONT);
+        assert_eq!(left(), expected);
+    }
     proxy.set(Trap::DropReply("charge"));
-    assert_eq!(passes(&limiter, "a", 1), 1);
-    await_recovery(&store);
-    assert_eq!(remaining(&limiter, "a"), 9);
+    assert_eq!((passes(&limiter, "a", 1), left()), (1, 6));
 }
 
 #[test]
@@ -218,9 +232,9 @@ fn silent_server_is_waited_for_once_and_then_not_at_all() {
 
 #[test]
 #[ignore = "needs redis-server"]
-fn local_counts_and_known_refusals_survive_flapping() {
+fn each_outage_goes_on_from_the_last_standing() {
     let _turn = turn();
-    let (mut server, clock) = (Server::start(), ManualClock::new());
+    let (mut server, clock) = (Server::with(DURABLE), ManualClock::new());
     let store = connected(patient(&server));
     let limits: [Limit; 3] = [
         SlidingWindow::new(10, HOUR).into(),
@@ -231,7 +245,7 @@ fn local_counts_and_known_refusals_survive_flapping() {
     let passes = |key, tries| limiters.each_ref().map(|limiter| passes(limiter, key, tries));
     assert_eq!((passes("spent", 11), passes("fresh", 3)), ([10; 3], [3; 3]));
 
-    for expected in [6, 4, 0] {
+    for expected in [6, 1, 0] {
         server.kill();
         await_outage(&store);
         clock.advance(MINUTE);
@@ -286,9 +300,12 @@ fn instance_that_counts_alone_allows_its_share() {
     drop(held);
     assert_eq!(passes(&slots, "a", 5), 5);
 
-    // Too much for a share is not too much for ever.
-    let cause = |cost| block_on(window.check_n("b", cost)).unwrap_err().cause();
-    assert_eq!((cause(5), cause(11)), (Cause::Unavailable, Cause::CostExceedsLimit));
+    // A cost that is more than a share passes once.
+    let cause = |cost| block_on(window.check_n("b", cost)).err().map(|it| it.cause());
+    assert_eq!(
+        [5, 1, 11].map(cause),
+        [None, Some(Cause::RateLimit), Some(Cause::CostExceedsLimit)]
+    );
 }
 
 #[test]

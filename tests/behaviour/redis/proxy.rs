@@ -4,8 +4,9 @@ use std::{
     collections::VecDeque,
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
     thread,
+    time::{Duration, Instant},
 };
 
 use super::Server;
@@ -143,4 +144,35 @@ fn relay(
         }
     }
     server.shutdown(Shutdown::Write)
+}
+
+/// Returns the URL of a way to `server` that adds `delay` to each round trip.
+pub(super) fn far_from(server: &Server, delay: Duration) -> String {
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.port);
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    thread::spawn(move || -> std::io::Result<()> {
+        for client in listener.incoming() {
+            let (mut client, mut server) = (client?, TcpStream::connect(("127.0.0.1", port))?);
+            let (mut way_back, mut replies) = (client.try_clone()?, server.try_clone()?);
+            client.set_nodelay(true)?;
+            server.set_nodelay(true)?;
+            let (sender, on_the_way) = mpsc::channel::<(Instant, Vec<u8>)>();
+            thread::spawn(move || {
+                let mut bytes = vec![0; 1 << 16];
+                while let Ok(length @ 1..) = client.read(&mut bytes) {
+                    _ = sender.send((Instant::now() + delay, bytes[..length].into()));
+                }
+            });
+            thread::spawn(move || {
+                for (due, bytes) in on_the_way {
+                    thread::sleep(due.saturating_duration_since(Instant::now()));
+                    server.write_all(&bytes)?;
+                }
+                server.shutdown(Shutdown::Both)
+            });
+            thread::spawn(move || std::io::copy(&mut replies, &mut way_back));
+        }
+        Ok(())
+    });
+    url
 }

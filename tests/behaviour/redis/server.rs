@@ -5,6 +5,7 @@ use std::{
     net::TcpListener,
     path::PathBuf,
     process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU16, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -114,15 +115,17 @@ impl Drop for Server {
 
 /// Three primaries that share the slots.
 pub(crate) fn cluster() -> [Server; 3] {
-    let bus_ports = [(); 3].map(|()| free_port());
-    let nodes = bus_ports.map(|bus_port| {
-        Server::with(&format!(
-            "cluster-enabled yes\ncluster-port {bus_port}\ncluster-require-full-coverage no"
-        ))
-    });
-    for (node, slots) in nodes.iter().zip(["0 5460", "5461 10922", "10923 16383"]) {
-        node.command(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
-        node.command(&format!("CLUSTER MEET 127.0.0.1 {} {}", nodes[0].port, bus_ports[0]));
+    cluster_with(["", "", ""].map(String::from))
+}
+
+/// Each primary has its own further lines of `redis.conf`.
+pub(crate) fn cluster_with<const N: usize>(configs: [String; N]) -> [Server; N] {
+    let nodes = configs.map(|config| Server::with(&format!("{CLUSTER}\n{config}")));
+    for (place, node) in nodes.iter().enumerate() {
+        let slots: Vec<_> =
+            (place * 16_384 / N..(place + 1) * 16_384 / N).map(|it| it.to_string()).collect();
+        node.command(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        node.command(&format!("CLUSTER MEET 127.0.0.1 {}", nodes[0].port));
     }
     eventually("the cluster has formed", || {
         nodes.iter().all(|node| {
@@ -133,8 +136,15 @@ pub(crate) fn cluster() -> [Server; 3] {
     nodes
 }
 
+pub(crate) const CLUSTER: &str = "cluster-enabled yes\ncluster-require-full-coverage no";
+
+/// The port 10,000 above it is free too, for a Cluster's bus. Both are below those that the system hands out.
 pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let port =
+        || 12_000 + (std::process::id() as u16 % 97 * 100 + NEXT.fetch_add(1, Relaxed)) % 10_000;
+    std::iter::repeat_with(port).find(|&port| is_free(port) && is_free(port + 10_000)).unwrap()
 }
 
 /// Waits for another process to do something.

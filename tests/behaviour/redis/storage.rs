@@ -145,8 +145,8 @@ fn redis_holds_no_credential_and_only_a_balance_lasts_for_ever() {
     );
     block_on(limiter.reset("unknown")).unwrap();
 
-    // One of them has the Layer's names.
-    assert_eq!(keys(&server).len(), 6);
+    // Two of them list the Layer's names and instances.
+    eventually("the instances are listed", || keys(&server).len() == 7);
     for key in keys(&server) {
         assert!(key.starts_with("tower-quota:1:") && !key.contains("s3cr3t"));
         let ttl: i64 = server.query(&format!("TTL {key}"));
@@ -256,4 +256,44 @@ fn window_with_impossible_numbers_fails_no_other_key_and_stalls_no_server() {
         await_log(&format!("Redis failed on the key {}", name(&window, key)));
     }
     assert!(!log().contains("is unavailable"));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn idle_customer_keeps_only_its_balance() {
+    let (_turn, server, clock) = (turn(), Server::start(), ManualClock::new());
+    let (limiter, _) = everything(&connected(patient(&server)), &clock);
+    block_on(limiter.top_up(KEY, "invoice-1", 1_000)).unwrap();
+    for _ in 0..300 {
+        assert_eq!(passes(&limiter, KEY, 1), 1);
+        clock.advance(2 * SECOND);
+    }
+    let rates = || {
+        let fields: Vec<String> = server.query(&format!("HKEYS {}", name(&limiter, KEY)));
+        fields.iter().filter(|field| field.contains("-3600s")).count()
+    };
+    assert!(rates() > 5);
+    clock.advance(200 * HOUR);
+    eventually("the windows and the bucket are gone", || rates() == 0);
+    assert_eq!(block_on(limiter.usage(KEY)).unwrap()[4].remaining(), 700);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn hash_that_has_lost_its_expiry_gets_it_back_unless_it_has_a_balance() {
+    let (_turn, server, clock) = (turn(), Server::start(), ManualClock::new());
+    let store = connected(patient(&server));
+    let [window, cap, credits] =
+        [SlidingWindow::new(9, HOUR).into(), UsageCap::daily(9).into(), Credits::new().into()]
+            .map(|limit: Limit| limiter(store.clone(), Some(&clock), limit));
+    assert_eq!((passes(&window, "capped", 1), passes(&cap, "capped", 1)), (1, 1));
+    block_on(credits.top_up("paid", "first", 5)).unwrap();
+    let hours_left = ["plain", "capped", "paid"].map(|key| {
+        assert_eq!(passes(&window, key, 1), 1);
+        server.command(&format!("PERSIST {}", name(&window, key)));
+        clock.advance(3 * HOUR);
+        assert_eq!(passes(&window, key, 1), 1);
+        server.query::<i64>(&format!("TTL {}", name(&window, key))).div_euclid(3_600)
+    });
+    assert!(matches!(hours_left, [1..3, 760..900, -1]), "{hours_left:?}");
 }

@@ -2,12 +2,12 @@
 
 use redis::InfoDict;
 use rustix::process::Signal;
-use tower_quota::{Cause, UsageCap};
+use tower_quota::{Cause, Credits, UsageCap};
 
 use super::{load::Load, server::cluster, *};
 
 /// A primary, its replica, and a Sentinel that knows of both.
-fn watched_pair() -> [Server; 3] {
+pub(super) fn watched_pair() -> [Server; 3] {
     let primary = Server::start();
     let replica = Server::with(&format!("replicaof 127.0.0.1 {}", primary.port));
     eventually("the replica is in step", || {
@@ -73,6 +73,52 @@ fn sentinel_failover_is_followed_while_the_old_primary_still_answers() {
     let meanwhile = load.paid() - before;
     load.recovers();
     assert_nearly_balances(load, meanwhile as i64 + 4);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn planned_failover_loses_no_acknowledged_top_up_even_of_an_instance_that_stops_at_once() {
+    let _turn = turn();
+    let [primary, replica, sentinel] = watched_pair();
+    let [steady, brief] =
+        [(); 2].map(|()| limiter(connected(through(&sentinel)), None, Credits::new()));
+    let is_primary = |server: &Server| {
+        server
+            .try_query::<InfoDict>("INFO")
+            .is_ok_and(|it| it.get("role") == Some("master".to_owned()))
+    };
+    let is_done = AtomicBool::new(false);
+    let acknowledged = std::thread::scope(|scope| {
+        let top_ups = scope.spawn(|| {
+            let ids = (0..).take_while(|_| !is_done.load(SeqCst));
+            ids.filter(|id: &u64| block_on(steady.top_up("a", &id.to_string(), 1)).is_ok()).count()
+        });
+        sentinel.command("SENTINEL FAILOVER Main");
+        eventually("the replica is promoted", || is_primary(&replica));
+        eventually("it is topped up", || block_on(brief.top_up("b", "only", 7)).is_ok());
+        assert!(is_primary(&primary));
+        drop(brief);
+        is_done.store(true, SeqCst);
+        top_ups.join().unwrap() as u64
+    });
+    eventually("all is sent", || block_on(steady.store().flush()).is_ok());
+    let direct = limiter(patient(&replica), None, Credits::new());
+    assert!(remaining(&direct, "a") >= acknowledged && acknowledged > 100, "{acknowledged}");
+    assert_eq!(remaining(&direct, "b"), 7);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn frozen_first_sentinel_is_passed_over() {
+    let _turn = turn();
+    let primary = Server::start();
+    let sentinels = [(); 2]
+        .map(|()| Server::with(&format!("sentinel monitor Main 127.0.0.1 {} 1", primary.port)));
+    sentinels[0].signal(Signal::STOP);
+    let start = std::time::Instant::now();
+    let store = RedisStore::sentinel(sentinels.iter().map(Server::url), "redis://Main");
+    block_on(Store::from(store.deadline(MINUTE)).ready()).unwrap();
+    assert!(start.elapsed() < 2 * SECOND);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::{
     limit::{FailureRule, Moment},
     store::remote::{RemoteKey, Target},
     util::{
-        clock::{Clock, unix_time},
+        clock::Clock,
         digest::KeyDigest,
         time::{CENTURY, DAY, HOUR, Micros, Now, SECOND, Tick, micros},
     },
@@ -31,33 +31,34 @@ pub(super) const SCRIPT: &str = concat!(
     include_str!("../script/money.lua"),
     include_str!("../script/states.lua"),
     include_str!("../script/charge.lua"),
-    include_str!("../script/steps.lua"),
     include_str!("../script/journal.lua"),
+    include_str!("../script/steps.lua"),
     include_str!("../script/main.lua"),
 );
 
 /// In every key's name. Change it with the meaning of anything that the script stores.
 pub(super) const FORMAT: &str = "1";
 
-/// How long Redis remembers an instance's last call about a key.
+/// How long Redis remembers an instance's last settlement of a key.
 pub(super) const JOURNAL_LIFE: Micros = DAY;
 
 /// A manual clock can go further, but Lua could not add a lock's length to it.
 const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
 
-/// Where things are in a key's part of the steps, which starts with one byte for the mode.
-const KEY_COUNT_AT: usize = 1;
-const LAST_INDEX_AT: usize = 6;
-const STEPS_AT: usize = 11;
+/// Where things are in a key's part of the steps.
+const KEY_COUNT_AT: usize = 0;
+const LAST_INDEX_AT: usize = 5;
+const STEPS_AT: usize = 10;
 
-/// How the script is to treat one key's steps.
+/// In the name of a lockout's list of addresses.
+pub(super) const LOCKS_TAG: &str = "locks";
+
+/// Makes a settlement run once.
 #[derive(Clone, Copy)]
-pub(super) enum Mode {
-    Plain = 0,
-    /// They run at most once, and their answers are kept.
-    Journaled = 1,
-    /// There are none, but the number of a journaled call whose reply was lost.
-    Recovery = 2,
+pub(super) struct Sequence {
+    pub(super) serial: u64,
+    /// The first whose answers may still be needed.
+    pub(super) oldest: u64,
 }
 
 /// What a call says of the instance that makes it.
@@ -67,20 +68,23 @@ pub(super) struct Instance {
     lease: Duration,
     /// The server's time, as far as is known.
     date: Micros,
-    sets_the_time: bool,
+    /// It is there for a server whose scripts cannot read its clock.
+    time: Option<Micros>,
 }
 
 impl Instance {
-    /// `skew` is what to add to this machine's date to get the server's.
-    pub(super) fn new(instance: u64, settings: &RedisSettings, skew: i64) -> Self {
-        let date = unix_time().saturating_add_signed(skew);
-        Self { instance, lease: settings.lease, date, sets_the_time: settings.uses_own_clock }
+    pub(super) fn new(
+        instance: u64,
+        settings: &RedisSettings,
+        date: Micros,
+        sets_the_time: bool,
+    ) -> Self {
+        Self { instance, lease: settings.lease, date, time: sets_the_time.then_some(date) }
     }
 }
 
 /// One call of the script, as it is being written.
 pub(super) struct Call {
-    pub(super) number: u64,
     caller: Instance,
     has_manual_clock: bool,
     tick: Option<Tick>,
@@ -112,9 +116,8 @@ enum SetId {
 }
 
 impl Call {
-    pub(super) fn new(number: u64, caller: Instance) -> Self {
+    pub(super) fn new(caller: Instance) -> Self {
         Self {
-            number,
             caller,
             has_manual_clock: false,
             tick: None,
@@ -130,11 +133,10 @@ impl Call {
     }
 
     /// Adds a key, with the steps that `write` adds. Keys in a row with the same steps share them.
-    pub(super) fn key(&mut self, name: String, mode: Mode, write: impl FnOnce(&mut Self)) {
+    pub(super) fn key(&mut self, name: String, write: impl FnOnce(&mut Self)) {
         self.keys.push(name);
         self.own_scoped.clear();
         let (start, values_before) = (self.steps.as_vec().len(), self.step_values);
-        self.number(mode as u64);
         for _ in [KEY_COUNT_AT, LAST_INDEX_AT] {
             let Ok(()) = encode::write_u32(&mut self.steps, 0);
             self.step_values += 1;
@@ -143,7 +145,7 @@ impl Call {
 
         let (earlier, part) = self.steps.as_slice().split_at(start);
         let (last_start, key_count) = &mut self.last_part;
-        let is_same = |last: &[u8]| last[0] == part[0] && last[STEPS_AT..] == part[STEPS_AT..];
+        let is_same = |last: &[u8]| last[STEPS_AT..] == part[STEPS_AT..];
         if *key_count > 0 && is_same(&earlier[*last_start..]) {
             self.steps.as_mut_vec().truncate(start);
             (self.step_values, *key_count) = (values_before, *key_count + 1);
@@ -152,6 +154,17 @@ impl Call {
             fill_in(&mut self.steps, start + LAST_INDEX_AT, self.step_values);
         }
         fill_in(&mut self.steps, *last_start + KEY_COUNT_AT, *key_count);
+    }
+
+    /// Adds the steps that `write` adds, to be run once.
+    pub(super) fn once(&mut self, sequence: Sequence, write: impl FnOnce(&mut Self)) {
+        self.step("once").number(sequence.serial).number(sequence.oldest);
+        let count_at = self.steps.as_vec().len();
+        let Ok(()) = encode::write_u32(&mut self.steps, 0);
+        self.step_values += 1;
+        let before = self.step_values;
+        write(self);
+        fill_in(&mut self.steps, count_at, self.step_values - before);
     }
 
     pub(super) fn step(&mut self, name: &str) -> &mut Self {
@@ -171,14 +184,14 @@ impl Call {
     }
 
     /// Makes the steps that follow run at the moment `made`, if `clock` is a manual one.
-    pub(super) fn set_time(&mut self, clock: &Clock, made: impl FnOnce() -> Now) {
+    pub(super) fn set_time(&mut self, clock: &Clock, made: impl FnOnce() -> Now, now: Tick) {
         if clock.is_manual() {
             let made = made();
             let Now { tick, unix } = manual_time(made);
             (self.has_manual_clock, self.caller.date, self.tick) = (true, unix, Some(made.tick));
             self.step("clock").number(tick.0).number(unix);
         } else {
-            self.tick.get_or_insert_with(|| clock.now().tick);
+            self.tick = Some(now);
         }
     }
 
@@ -250,20 +263,19 @@ impl Call {
 
     /// `script` is the hash that the server knows it by.
     pub(super) fn finish(mut self, script: &str) -> Cmd {
-        let Instance { instance, lease, sets_the_time, .. } = self.caller;
+        let Instance { instance, lease, time, .. } = self.caller;
         // Keys expire in real time, which goes on while a manual clock stands still.
         let spare = if self.has_manual_clock { HOUR } else { 2 * SECOND };
         let numbers = [
             ("instance", instance),
-            ("number", self.number),
             ("keys", self.keys.len() as u64),
             ("lease", micros(lease)),
             ("spare", spare),
             ("journal_life", JOURNAL_LIFE),
-            ("time", unix_time()),
+            ("time", time.unwrap_or(0)),
         ];
         let mut heading = ByteBuf::new();
-        write_table(&mut heading, &[], &numbers[..numbers.len() - usize::from(!sets_the_time)]);
+        write_table(&mut heading, &[], &numbers[..numbers.len() - usize::from(time.is_none())]);
         fill_in(&mut self.sets, 0, self.set_ids.len() as u32);
         fill_in(&mut self.steps, 0, self.step_values);
 
@@ -280,14 +292,18 @@ impl Call {
 
 /// Returns the name of a Layer's `key` in Redis.
 pub(super) fn name_of(prefix: &str, layer: &str, key: RemoteKey) -> String {
-    with_tag(key, |tag| [prefix, ":", FORMAT, ":", layer, ":{", tag, "}"].concat())
+    with_tag(key, |tag| name_with_tag(prefix, layer, tag))
+}
+
+pub(super) fn name_with_tag(prefix: &str, layer: &str, tag: &str) -> String {
+    [prefix, ":", FORMAT, ":", layer, ":{", tag, "}"].concat()
 }
 
 /// Gives `read` the part of a key's name from which a cluster works out the slot.
 pub(super) fn with_tag<T>(key: RemoteKey, read: impl FnOnce(&str) -> T) -> T {
     match key.digest {
         Some(digest) => digest.with_hex(read),
-        None => read("locks"),
+        None => read(LOCKS_TAG),
     }
 }
 
@@ -331,10 +347,10 @@ mod tests {
     use super::*;
 
     fn call_with(numbers: &[u64]) -> Call {
-        let caller = Instance { instance: 1, lease: Duration::ZERO, date: 0, sets_the_time: false };
-        let mut call = Call::new(1, caller);
+        let caller = Instance { instance: 1, lease: Duration::ZERO, date: 0, time: None };
+        let mut call = Call::new(caller);
         for (key, &number) in numbers.iter().enumerate() {
-            call.key(key.to_string(), Mode::Plain, |call| _ = call.step("charge").number(number));
+            call.key(key.to_string(), |call| _ = call.step("charge").number(number));
         }
         call
     }
@@ -353,7 +369,7 @@ mod tests {
         let [one, other] = [1, 2].map(|low| KeyDigest { high: 0, low });
         let mut places = Vec::new();
         for owner in ["{a}", "{b}"] {
-            call.key(owner.into(), Mode::Plain, |call| {
+            call.key(owner.into(), |call| {
                 places.extend([one, other, one].map(|digest| call.scoped_key(digest)));
             });
         }

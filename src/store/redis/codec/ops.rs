@@ -2,25 +2,33 @@
 
 use smallvec::SmallVec;
 
-use super::{Call, Garbled, Reply};
+use super::{Call, Garbled, Reply, Sequence};
 use crate::{
     error::{StoreError, TopUpError},
-    limit::{Algorithm, Balance, Change, Class, MAX_COUNT, Spending, Transfer},
+    limit::{Algorithm, Balance, Change, Class, MAX_COUNT, Moment, Spending, Transfer},
     store::{
         redis::link::Leases,
-        remote::{Action, AddressRecord, AddressRequest, Context, Effect, Op, Reading},
+        remote::{
+            Action, AddressRecord, AddressRequest, Context, Effect, Op, Reading, Respond, Target,
+        },
         types::{LimitPart, TopUp},
     },
     util::time::Tick,
 };
 
+/// What the script says of a settlement. Anything else means that it ran, and its answers are gone.
+const RAN_NOW: u64 = 0;
+const RAN_BEFORE: u64 = 1;
+
 const FIRST_PAGE: &str = "0";
 
-pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leases) {
+pub(in crate::store::redis) fn write(op: &Op, sequence: Option<Sequence>, call: &mut Call) {
+    if let Some(sequence) = sequence {
+        return call.once(sequence, |call| write(op, None, call));
+    }
     match &op.action {
         Action::Charge(requests) => {
             let target = &requests.target;
-            leases.expect(target);
             call.step("charge").all_limits(target).number(target.charge.cost.min(MAX_COUNT + 1));
             call.number(requests.len() as u64).number(requests.wants_usage.into());
         }
@@ -28,13 +36,13 @@ pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leas
             for change in &changes.list {
                 let (stamp, units) = (change.stamp, change.units);
                 let step = match change.effect {
-                    Effect::Add => "add",
+                    Effect::Add | Effect::Arrears => "add",
                     Effect::Refund => "refund",
                     Effect::Spend => "spend",
                 };
                 call.step(step).limits(&change.target, change.limits()).number(units);
                 match change.effect {
-                    Effect::Add => {}
+                    Effect::Add | Effect::Arrears => {}
                     Effect::Refund => _ = call.number(stamp.tick.0),
                     Effect::Spend => _ = call.number(change.covered).number(stamp.unix),
                 }
@@ -71,19 +79,29 @@ pub(in crate::store::redis) fn write(op: &Op, call: &mut Call, leases: &mut Leas
         Action::ListLocks(cursor, _) => {
             _ = call.step("list").text(cursor.as_deref().unwrap_or(FIRST_PAGE))
         }
+        Action::Tidy(target, limit) => _ = call.step("tidy").limits(target, *limit..limit + 1),
         Action::Names => _ = call.step("names"),
         Action::AddName(entry) => _ = call.step("add_name").text(entry),
         Action::Barrier(_) => {}
     }
 }
 
-/// Takes the answers to the steps that [`write`] wrote, and passes them on.
+/// Takes the answers to the steps that [`write`] wrote, and passes them on. `keep` is given
+/// what would repeat a top-up or debit.
 pub(in crate::store::redis) fn read(
     op: &mut Op,
+    has_serial: bool,
     reply: &mut Reply<'_>,
-    context: &Context<'_>,
+    mut context: Context<'_>,
     leases: &mut Leases,
+    keep: &mut dyn FnMut(Box<Op>),
 ) -> Result<(), Garbled> {
+    match if has_serial { reply.number()? } else { RAN_NOW } {
+        RAN_NOW => {}
+        RAN_BEFORE => context.is_current = false,
+        _ => return Ok(()),
+    }
+    let context = &context;
     match &mut op.action {
         Action::Charge(requests) => {
             let [admitted, lead] = reply.numbers()?;
@@ -110,9 +128,7 @@ pub(in crate::store::redis) fn read(
                     readings.push((Reading::new(reply.numbers()?, part), is_short));
                 }
             }
-            let hold = |target: &_, limit: usize, units| {
-                leases.take((target, limit), units, now.unix, periods[limit]);
-            };
+            let hold = |id, limit: usize, units| leases.take(id, units, now.unix, periods[limit]);
             requests
                 .finish((admitted as usize, overage), now, &readings, context, hold)
                 .ok_or(Garbled)?;
@@ -126,13 +142,17 @@ pub(in crate::store::redis) fn read(
                     let after = before.checked_add(units).ok_or(Garbled)?;
                     spendings.push(Spending { before, after, capacity, is_late: is_late == 1 });
                 }
+                if change.effect != Effect::Spend {
+                    let part = change.target.part(change.limit);
+                    let (reading, now) = report(reply, &change.target, part, context)?;
+                    context.hear(part, reading.assess(part, now).1);
+                }
                 change.finish(&mut spendings, context);
             }
         }
         Action::Usage(target, respond) => {
             let statement = |part: LimitPart<'_>| {
-                let now = target.charge.now.moved_to(context.now).not_before(Tick(reply.number()?));
-                let reading = Reading::new(reply.numbers()?, part);
+                let (reading, now) = report(reply, target, part, context)?;
                 let previous = match part.algorithm {
                     Algorithm::Cap(cap) => reading.previous(cap, reply.numbers()?, now),
                     _ => None,
@@ -145,11 +165,16 @@ pub(in crate::store::redis) fn read(
             context.forget_refusals(target);
             respond.with(());
         }
-        Action::Transfer(target, _, _, respond) => {
+        Action::Transfer(target, transfer, receipt, respond) => {
             let [outcome, granted, spent] = reply.numbers()?;
             context.forget_refusals(target);
             let top_up =
                 TopUp { is_new: outcome == 1, balance: Balance { granted, spent, held: 0 }.net() };
+            if outcome <= 1 {
+                let action =
+                    Action::Transfer(target.clone(), *transfer, *receipt, Respond::nobody());
+                keep(Box::new(Op { now: op.now, action }));
+            }
             respond.with(if outcome <= 1 { Ok(top_up) } else { Err(TopUpError::TooLarge) });
         }
         Action::Lockout(visit) => {
@@ -172,7 +197,18 @@ pub(in crate::store::redis) fn read(
             }
         }
         Action::Names => context.layer.on_names(Some(&reply.text()?.lines().collect::<Vec<_>>())),
-        Action::Enlist(..) | Action::AddName(_) | Action::Barrier(_) => {}
+        Action::Enlist(..) | Action::Tidy(..) | Action::AddName(_) | Action::Barrier(_) => {}
     }
     Ok(())
+}
+
+/// Reads how a key stands under one limit, and at what time.
+fn report(
+    reply: &mut Reply<'_>,
+    target: &Target,
+    part: LimitPart<'_>,
+    context: &Context<'_>,
+) -> Result<(Reading, Moment), Garbled> {
+    let now = target.charge.now.moved_to(context.now).not_before(Tick(reply.number()?));
+    Ok((Reading::new(reply.numbers()?, part), now))
 }

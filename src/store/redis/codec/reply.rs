@@ -10,10 +10,9 @@ pub(crate) struct Reply<'a>(&'a [u8]);
 
 /// What the script says of one key.
 pub(crate) enum KeyResult<'a> {
-    /// The steps ran at this time, in this call or the lost one, and gave these answers.
-    Ran(Micros, Reply<'a>),
-    /// The lost call never ran, and now never will.
-    NotRun,
+    /// The steps ran, and gave these answers.
+    Ran(Reply<'a>),
+    /// Nothing was written, unless the server failed in the middle of doing so.
     Failed(&'a str),
 }
 
@@ -33,18 +32,12 @@ impl<'a> Reply<'a> {
         Ok((reply, time))
     }
 
-    pub(crate) fn status(&mut self, server_time: Micros) -> Result<KeyResult<'a>, Garbled> {
-        const STATUSES: u64 = 3;
+    pub(crate) fn status(&mut self) -> Result<KeyResult<'a>, Garbled> {
         if let Ok(cause) = self.text() {
             return Ok(KeyResult::Failed(cause));
         }
-        let heading = self.number()?;
-        let mut answers = self.take(heading / STATUSES)?;
-        Ok(match heading % STATUSES {
-            0 => KeyResult::Ran(server_time, answers),
-            1 => KeyResult::NotRun,
-            _ => KeyResult::Ran(answers.number()?, answers),
-        })
+        let count = self.number()?;
+        self.take(count).map(KeyResult::Ran)
     }
 
     /// Splits off the next `count` values, whatever they are.
@@ -86,27 +79,26 @@ impl From<Garbled> for StoreError {
 mod tests {
     use super::*;
 
-    /// It has the time 9, a key with the answers 5 and "a", a key that failed, and a call that never ran.
-    const REPLY: &[u8] = b"\x96\x09\x06\x05\xa1a\xa2no\x01";
+    /// It has the time 9, a key with the answers 5 and "a", and a key that failed.
+    const REPLY: &[u8] = b"\x95\x09\x02\x05\xa1a\xa2no";
 
     fn read(bytes: &[u8]) -> Result<String, Garbled> {
         let value = Value::BulkString(bytes.into());
         let (mut reply, time) = Reply::open(&value)?;
         let describe = |_| {
-            Ok(match reply.status(time)? {
-                KeyResult::Ran(at, mut answers) => {
-                    format!("{at} {} {};", answers.number()?, answers.text()?)
+            Ok(match reply.status()? {
+                KeyResult::Ran(mut answers) => {
+                    format!("{time} {} {};", answers.number()?, answers.text()?)
                 }
-                KeyResult::NotRun => "not run;".into(),
                 KeyResult::Failed(cause) => format!("{cause};"),
             })
         };
-        (0..3).map(describe).collect()
+        (0..2).map(describe).collect()
     }
 
     #[test]
     fn each_key_has_its_own_answers() {
-        assert_eq!(read(REPLY).ok().unwrap(), "9 5 a;no;not run;");
+        assert_eq!(read(REPLY).ok().unwrap(), "9 5 a;no;");
     }
 
     #[test]

@@ -40,6 +40,7 @@ impl RuleSpec {
                     ("limit", cap.limit),
                     ("day", cap.day(from).into()),
                     ("reach", cap.period_and_a_half()),
+                    ("farthest", cap.farthest_end()),
                     ("memory", Cap::MEMORY),
                     ("from", from.unix),
                     ("first_end", first_end),

@@ -3,43 +3,40 @@
 //! It has a runtime of its own. So `Drop` can hand it work, leases are renewed while handlers block,
 //! and a busy service is not taken for a slow Redis.
 //!
-//! The [`driver`] keeps a [`queue`] for each key and a [`node`] for each server. Tasks do the I/O, and
-//! report to the driver's inbox as callers do.
+//! The [`driver`] makes every decision and does no I/O. [`io`] feeds it events and the time, and carries
+//! out what it asks for.
 
-mod batch;
 mod connection;
 mod driver;
-mod leases;
-mod node;
-mod queue;
+mod handshake;
+mod io;
 mod topology;
 mod unhurried;
+mod watch;
 
 use std::{
-    io,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::Instant,
-};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
 
-pub(super) use self::leases::Leases;
+pub(super) use self::driver::Leases;
 use self::{
-    batch::BatchResult, connection::Connection, driver::Driver, topology::Layout,
+    connection::Connection,
+    driver::{Command, Event},
     unhurried::Unhurried,
 };
 use super::RedisSettings;
 use crate::{
     error::StoreError,
     store::{
-        remote::{Link, Op, Patience, RemoteKey, RemoteLayer},
+        remote::{Link, Op, Patience, RemoteKey, RemoteLayer, Watch},
         types::Wait,
     },
     util::{log, worker::Job},
@@ -48,11 +45,24 @@ use crate::{
 /// For a connection and its handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The most operations that callers can be waiting for. Requests that are alike count as one.
+const MAX_BACKLOG: usize = 100_000;
+
+/// The callers' end of the link.
 struct Handle {
     inbox: Inbox,
-    deadline: Duration,
-    is_down: Arc<AtomicBool>,
-    unhurried: Arc<Unhurried>,
+    status: Arc<Status>,
+    /// Each operation that is waited for has a clone.
+    backlog: Arc<()>,
+}
+
+/// What callers and the driver share without a message.
+#[derive(Default)]
+struct Status {
+    is_down: AtomicBool,
+    has_objection: AtomicBool,
+    objection: Mutex<Option<StoreError>>,
+    unhurried: Unhurried,
 }
 
 pub(super) struct LinkThread {
@@ -62,79 +72,73 @@ pub(super) struct LinkThread {
 
 type Inbox = mpsc::UnboundedSender<Message>;
 
-/// An operation, and whose it is.
-struct Command {
-    layer: Arc<RemoteLayer>,
-    key: RemoteKey,
-    op: Box<Op>,
-}
-
+/// What the thread is told. All but the first kind are for its I/O.
 enum Message {
-    /// With no deadline nobody waits for it, and it is kept through an outage.
-    Command(Command, Option<Instant>),
-    /// There are unhurried operations again.
-    Unhurried,
-    /// One of those, and what follows it.
-    Hurried(Command, Option<Box<Message>>),
-    InASecond(Job),
-    /// Hears of any error, and is dropped once all that came before it is done.
-    Flush(mpsc::UnboundedSender<StoreError>),
-    Ready(oneshot::Sender<Result<(), StoreError>>),
-    Stop,
-    Layout(Result<Layout, StoreError>),
-    Connection {
-        node: usize,
-        outcome: Result<Box<Connection>, StoreError>,
-    },
-    BatchResult(Box<BatchResult>),
+    Event(Event),
+    Connected(usize, Box<Connection>),
+    Watch(Weak<RemoteLayer>, Watch),
+    /// Asks for the connection that serves a slot, and for the server's date.
+    Borrow(u16, oneshot::Sender<(redis::aio::MultiplexedConnection, u64)>),
 }
 
-pub(super) fn start(settings: Arc<RedisSettings>) -> io::Result<(Box<dyn Link>, LinkThread)> {
-    let (inbox, messages) = mpsc::unbounded_channel();
-    let (is_down, unhurried) = (Arc::default(), Arc::default());
-    let link = Handle {
-        inbox: inbox.clone(),
-        deadline: settings.deadline,
-        is_down: Arc::clone(&is_down),
-        unhurried: Arc::clone(&unhurried),
-    };
-    let own_inbox = inbox.clone();
+pub(super) fn start(settings: Arc<RedisSettings>) -> std::io::Result<(Box<dyn Link>, LinkThread)> {
+    let (link, messages) = Handle::new();
+    let (inbox, status) = (link.inbox.clone(), Arc::clone(&link.status));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let thread = thread::Builder::new().name("tower-quota-redis".into()).spawn(move || {
-        let driver =
-            async { Driver::new(settings, own_inbox, is_down, unhurried).run(messages).await };
-        log::on_store_thread(|| runtime.block_on(driver));
+        log::on_store_thread(|| runtime.block_on(io::run(settings, status, inbox, messages)));
         // A name lookup cannot be cancelled, and is not worth waiting for.
         runtime.shutdown_background();
     })?;
-    Ok((Box::new(link), LinkThread { inbox, thread: Some(thread) }))
+    let thread = LinkThread { inbox: link.inbox.clone(), thread: Some(thread) };
+    Ok((Box::new(link), thread))
+}
+
+fn post(inbox: &Inbox, event: Event) {
+    _ = inbox.send(Message::Event(event));
+}
+
+impl Handle {
+    fn new() -> (Self, mpsc::UnboundedReceiver<Message>) {
+        let (inbox, messages) = mpsc::unbounded_channel();
+        (Self { inbox, status: Arc::default(), backlog: Arc::default() }, messages)
+    }
 }
 
 impl Link for Handle {
     /// If only some servers are down, their keys' operations fail at once.
     fn is_down(&self) -> bool {
-        self.is_down.load(Relaxed)
+        self.status.is_down.load(Relaxed)
+    }
+
+    fn is_full(&self) -> bool {
+        Arc::strong_count(&self.backlog) > MAX_BACKLOG
+    }
+
+    fn objection(&self) -> Option<StoreError> {
+        self.status.has_objection.load(Relaxed).then(|| self.status.objection.lock().clone())?
     }
 
     fn send(&self, layer: &Arc<RemoteLayer>, key: RemoteKey, op: Op, patience: Patience) {
-        let command = Command { layer: Arc::clone(layer), key, op: Box::new(op) };
-        let patience = match patience {
-            Patience::Unhurried => return self.unhurried.keep(command, &self.inbox),
-            Patience::None => None,
-            Patience::Request => Some(self.deadline),
-            Patience::Operator => Some(self.deadline + CONNECT_TIMEOUT),
-        };
-        // This is not Tokio's reading, which a test may have paused.
-        let deadline = patience.map(|patience| (std::time::Instant::now() + patience).into());
-        self.unhurried.hurry(key, Some(Message::Command(command, deadline)), &self.inbox);
+        let place = patience.is_awaited().then(|| Arc::clone(&self.backlog));
+        let command = Command { layer: Arc::clone(layer), key, op: Box::new(op), patience, place };
+        if patience == Patience::Unhurried {
+            self.status.unhurried.keep(command, &self.inbox);
+        } else {
+            self.status.unhurried.hurry(key, Some(command), &self.inbox);
+        }
     }
 
     fn hurry(&self, key: RemoteKey) {
-        self.unhurried.hurry(key, None, &self.inbox);
+        self.status.unhurried.hurry(key, None, &self.inbox);
     }
 
     fn in_a_second(&self, job: Job) {
-        _ = self.inbox.send(Message::InASecond(job));
+        post(&self.inbox, Event::InASecond(job));
+    }
+
+    fn watch(&self, layer: &Arc<RemoteLayer>, watch: Watch) {
+        _ = self.inbox.send(Message::Watch(Arc::downgrade(layer), watch));
     }
 
     fn flush(&self) -> Wait<Result<(), StoreError>> {
@@ -143,7 +147,9 @@ impl Link for Handle {
             // Replies can queue refunds, so flush twice.
             for _ in 0..2 {
                 let (sender, mut errors) = mpsc::unbounded_channel();
-                inbox.send(Message::Flush(sender)).map_err(|_| StoreError::stopped())?;
+                inbox
+                    .send(Message::Event(Event::Flush(sender)))
+                    .map_err(|_| StoreError::stopped())?;
                 errors.recv().await.map_or(Ok(()), Err)?;
             }
             Ok(())
@@ -154,13 +160,13 @@ impl Link for Handle {
 impl LinkThread {
     pub(super) async fn ready(&self) -> Result<(), StoreError> {
         let (sender, answer) = oneshot::channel();
-        _ = self.inbox.send(Message::Ready(sender));
+        post(&self.inbox, Event::Ready(sender));
         answer.await.unwrap_or_else(|_| Err(StoreError::stopped()))
     }
 
     /// Waits a moment for the thread to send what is left.
     pub(super) fn stop(&mut self) {
-        _ = self.inbox.send(Message::Stop);
+        post(&self.inbox, Event::Stop);
         // A command can hold the last clone of the store, and be dropped on the thread itself.
         if let Some(thread) = self.thread.take_if(|it| it.thread().id() != thread::current().id()) {
             _ = thread.join();

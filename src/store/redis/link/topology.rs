@@ -14,11 +14,12 @@ use redis::{
 };
 use tokio::time::sleep;
 
-use super::{
-    CONNECT_TIMEOUT, Inbox, Message,
-    connection::{unavailable, within},
+use super::{CONNECT_TIMEOUT, Event, Inbox, post};
+use crate::store::redis::{
+    RedisSettings,
+    link::connection::within,
+    servers::{Arrangement, Servers, unavailable},
 };
-use crate::store::redis::{RedisSettings, servers::Arrangement};
 
 pub(super) const SLOTS: u16 = 16_384;
 
@@ -26,6 +27,7 @@ pub(super) const SLOTS: u16 = 16_384;
 /// A Cluster's servers say when a slot has moved.
 const SENTINEL_INTERVAL: Duration = Duration::from_millis(200);
 const CLUSTER_INTERVAL: Duration = Duration::from_secs(1);
+const FIRST_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The primary of each range of slots. Outside a Cluster, one server has them all.
 pub(super) type Layout = Vec<(RangeInclusive<u16>, ConnectionAddr)>;
@@ -39,7 +41,7 @@ pub(super) async fn follow(
     let servers = &settings.servers;
     let (mut sources, interval): (Vec<_>, _) = match &servers.arrangement {
         Arrangement::Single => {
-            _ = inbox.send(Message::Layout(Ok(everything_at(servers.first().clone()))));
+            post(&inbox, Event::Layout(Ok(everything_at(servers.first().clone()))));
             return;
         }
         Arrangement::Sentinel { sentinels, .. } => (sentinels.clone(), SENTINEL_INTERVAL),
@@ -51,7 +53,10 @@ pub(super) async fn follow(
     let (mut known, mut connection, mut turn, mut failures) = (None, None, 0, 0);
     loop {
         let source = sources[turn % sources.len()].clone();
-        let outcome = within(CONNECT_TIMEOUT, ask(&settings, &source, &mut connection)).await;
+        // One source that is frozen must not hold up the others, so each is first given only a moment.
+        let is_hasty = failures < sources.len() && sources.len() > 1;
+        let patience = if is_hasty { FIRST_PATIENCE } else { CONNECT_TIMEOUT };
+        let outcome = ask(&settings, &source, &mut connection, patience).await;
         // The source may be cut off from the others, and so be behind.
         if outcome.is_err() || has_trouble.load(Relaxed) {
             (connection, turn) = (None, turn + 1);
@@ -67,13 +72,13 @@ pub(super) async fn follow(
                         }
                     }
                 }
-                _ = inbox.send(Message::Layout(Ok(known.insert(layout).clone())));
+                post(&inbox, Event::Layout(Ok(known.insert(layout).clone())));
             }
-            Err(_) if failures + 1 < sources.len() => {
+            Err(_) if is_hasty || failures + 1 < 2 * sources.len() && sources.len() > 1 => {
                 failures += 1;
                 continue;
             }
-            Err(cause) => _ = inbox.send(Message::Layout(Err(unavailable(source.addr(), &cause)))),
+            Err(cause) => post(&inbox, Event::Layout(Err(unavailable(source.addr(), &cause)))),
         }
         failures = 0;
         sleep(if has_trouble.load(Relaxed) { SENTINEL_INTERVAL } else { interval }).await;
@@ -84,20 +89,35 @@ async fn ask(
     settings: &RedisSettings,
     source: &ConnectionInfo,
     connection: &mut Option<MultiplexedConnection>,
-) -> RedisResult<Layout> {
+    patience: Duration,
+) -> Result<Layout, String> {
     let servers = &settings.servers;
     let redis = match connection {
         Some(redis) => redis,
-        None => connection.insert(servers.open(source.clone()).await?),
+        None if servers.is_cluster() => {
+            connection.insert(servers.open(source.addr().clone(), patience).await?)
+        }
+        None => {
+            connection.insert(within(patience, servers.open_as_given(source.clone(), None)).await?)
+        }
     };
+    within(patience, read_layout(servers, source.addr(), redis)).await
+}
+
+async fn read_layout(
+    servers: &Servers,
+    source: &ConnectionAddr,
+    redis: &mut MultiplexedConnection,
+) -> RedisResult<Layout> {
     let lacks = |what| (ErrorKind::Client, what).into();
     if let Arrangement::Sentinel { service, .. } = &servers.arrangement {
         let mut question = redis::cmd("SENTINEL");
         question.arg("GET-MASTER-ADDR-BY-NAME").arg(service);
         let primary: Option<(String, u16)> = question.query_async(redis).await?;
-        let (host, port) =
-            primary.ok_or_else(|| lacks("this Sentinel has no service of that name"))?;
-        return Ok(everything_at(servers.address(&host, port, source.addr())));
+        let primary = primary.and_then(|(host, port)| servers.address(&host, port, source));
+        return primary
+            .map(everything_at)
+            .ok_or_else(|| lacks("this Sentinel has no service of that name"));
     }
 
     let ranges: Vec<Vec<Value>> = redis::cmd("CLUSTER").arg("SLOTS").query_async(redis).await?;
@@ -105,8 +125,8 @@ async fn ask(
     for range in ranges {
         let (first, last, primary): (u16, u16, Vec<Value>) = leading(range, 3)?;
         let (host, port): (Option<String>, u16) = leading(primary, 2)?;
-        layout
-            .push((first..=last, servers.address(&host.unwrap_or_default(), port, source.addr())));
+        let address = servers.address(&host.unwrap_or_default(), port, source);
+        layout.extend(address.map(|address| (first..=last, address)));
     }
     layout.sort_by_key(|(slots, _)| *slots.start());
     if layout.is_empty() { Err(lacks("this Cluster has no slots yet")) } else { Ok(layout) }

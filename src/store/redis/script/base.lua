@@ -20,6 +20,10 @@ if not real_time then
   real_time = time[1] * 1e6 + time[2]
 end
 
+-- State that is further ahead of the clock than this shows that the clock has stepped back. Instances
+-- that go by their own clocks may just disagree.
+local CLOCK_SLACK = call.time and FOREVER or 1e6
+
 -- For durations and for calendars. Only a manual clock sets them apart from the real time.
 local now, date = real_time, real_time
 
@@ -58,6 +62,8 @@ end
 --   read, write  its state from and to a field's value
 --   room         the units that fit at a time, or less than 0 if not even a free request does
 --   commit       charges units, which `room` must just have been asked about, and sets `expires_at`
+--   step_back    for a rate limit: dates all that is in use now
 --   refund, reset, and report, which gives three numbers for the caller to work out the rest from
 -- A state has `latest`, before which time never runs, and `kept`, until which the hash is known to live.
+-- One whose `expires_at` is below 0 is deleted.
 local kinds = {}

@@ -85,6 +85,11 @@ function kinds.bucket()
       at, less(limit, state.owed_tokens, state.owed_parts, due_tokens, due_parts)
   end
 
+  function bucket.step_back(limit, state)
+    bucket.room(limit, state, state.latest)
+    bucket.commit(limit, state, now, 0)
+  end
+
   function bucket.reset(_, state)
     state.reset_at, state.latest, state.tokens, state.parts = now, 0, 0, 0
   end

@@ -21,10 +21,13 @@ function steps.charge(index)
   while position <= limits do
     local limit = set[position]
     local kind, state = limit.kind, load(limit)
+    if state.latest > now then
+      step_back(limit, state)
+    end
     if state.latest > at then
       at, admitted, position = state.latest, count, 1
     else
-      if limit.moves and kind.move_period(limit, state) then
+      if kind.has_periods and kind.move_period(limit, state) then
         touch(limit, state)
       end
       local room, units = kind.room(limit, state, at), kind.units or limit.cost or cost

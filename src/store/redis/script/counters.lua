@@ -53,6 +53,10 @@ function kinds.fixed()
     end
   end
 
+  function fixed.step_back(limit, state)
+    state.latest, state.expires_at = now, now + limit.length
+  end
+
   function fixed.reset(_, state)
     state.reset_at, state.latest, state.used = now, 0, 0
   end

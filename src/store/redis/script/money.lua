@@ -50,7 +50,7 @@ function kinds.cap()
   -- The caller gives the ends of the two periods after a date that it expects to be just past.
   local function set_end(limit, state)
     if date < limit.from or date >= limit.second_end then
-      error("the server's clock has jumped", 0)
+      error("AGAIN the server's clock has jumped", 0)
     end
     state.ends_at, state.day = date < limit.first_end and limit.first_end or limit.second_end, limit.day
   end
@@ -73,9 +73,13 @@ function kinds.cap()
     state.expires_at = now + state.ends_at + limit.memory - date
   end
 
-  -- Moves the period's end to the key's billing day, and says whether that changed anything.
+  -- Moves the period's end to the key's billing day, or back from where a wrong clock has put it. Says
+  -- whether that changed anything.
   function cap.move_period(limit, state)
-    local moves = state.day ~= limit.day and date >= state.closed and date < state.ends_at
+    local moves = limit.moves and state.day ~= limit.day and date >= state.closed and date < state.ends_at
+    if state.ends_at - date > limit.farthest then
+      moves, state.closed, state.kept = true, 0, 0
+    end
     if moves then
       set_end(limit, state)
       open_period(limit, state)
@@ -92,9 +96,12 @@ function kinds.cap()
     state.used, state.own = state.used + cost, state.own + cost
   end
 
-  function cap.hold(_, state, count, period)
+  function cap.is_in_period(state, period)
     state.has_missed_reset = period ~= state.since
-    count = period == state.since and state.ends_at > 0 and count or 0
+    return period == state.since and state.ends_at > 0
+  end
+
+  function cap.hold(_, state, count)
     state.used, state.own = state.used - state.own + count, count
   end
 

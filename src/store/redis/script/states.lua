@@ -46,14 +46,46 @@ local function touch(limit, state)
   end
 end
 
+-- State from further in the future than its period would block its key for longer than that.
+local function step_back(limit, state)
+  local lead = state.latest - now
+  if lead > CLOCK_SLACK and lead > (limit.length or limit.limit * limit.parts_per_token / limit.parts_per_micro) then
+    limit.kind.step_back(limit, state)
+    state.kept, state.reset_at = 0, min(state.reset_at, now)
+    touch(limit, state)
+  end
+end
+
+-- A hash with no expiry has a balance, or has lost its expiry. Returns until when it must live.
+local function needed_by_all(key)
+  local page = redis.pcall('HSCAN', key, 0, 'COUNT', 500)
+  if page.err or page[1] ~= '0' then
+    return FOREVER
+  end
+  local fields, needed = page[2], 0
+  for index = 1, #fields, 2 do
+    local field, value = fields[index], fields[index + 1]
+    local is_state = #value >= 8 and not (field:find('#%d+$') or field:find('^holds:') or field:find('^call') or field == 'lockout:window')
+    if field:find('^top%-up:') or is_state and value:byte() == 112 then
+      return FOREVER
+    elseif is_state then
+      local kept = select(2, unpack_struct('<BI7', value))
+      needed = max(needed, kept < FOREVER and kept or now + 400 * DAY)
+    end
+  end
+  return needed
+end
+
 -- Works out how long the hash will live if it must live until `ends_at`. Returns that, and any command
 -- to see to it once the hash is written: only before then can a new hash be told from a lasting one.
 local function plan_life(key, ends_at)
-  local ttl, life = command('PTTL', key), max(ends_at - now, 0)
-  if ttl == -1 then
-    return FOREVER
-  elseif ends_at >= FOREVER then
-    return FOREVER, { 'PERSIST', key }
+  local ttl = command('PTTL', key)
+  if ttl == -1 and ends_at < FOREVER then
+    ends_at = max(ends_at, needed_by_all(key))
+  end
+  local life = max(ends_at - now, 0)
+  if ends_at >= FOREVER then
+    return FOREVER, ttl ~= -1 and { 'PERSIST', key } or nil
   elseif ttl * 1000 >= life + call.spare then
     return now + ttl * 1000
   end
@@ -84,8 +116,12 @@ local function save_hash(hash)
     if kept then
       state.kept = kept
     end
-    arguments[count + 1], arguments[count + 2] = limit.field, limit.kind.write(limit, state)
-    count = count + 2
+    local value = limit.kind.write(limit, state)
+    if state.expires_at < 0 then
+      put(hash, limit.field, false)
+    else
+      arguments[count + 1], arguments[count + 2], count = limit.field, value, count + 2
+    end
   end
   -- Writing a state can add to these.
   if hash.changes then

@@ -8,6 +8,53 @@ local function make_other_steps()
     length = length + select('#', ...)
   end
 
+  local function report(limit, state)
+    local at = max(now, state.latest)
+    limit.kind.room(limit, state, at)
+    answer(at, limit.kind.report(limit, state, 0))
+  end
+
+  -- Nothing may overtake a settlement that was turned away.
+  function steps.after(index)
+    if open_journal() < input[index + 1] then
+      error('AGAIN the settlement before it has not run', 0)
+    end
+    return index + 2
+  end
+
+  -- Runs the steps that follow unless they have run. Answers 0 if they run now, or 1 if they ran before,
+  -- and then their answers; or 2 if those are gone.
+  function steps.once(index)
+    local serial, oldest, count = unpack(input, index + 1, index + 3)
+    local first, highest, kept, write = index + 4, open_journal()
+    if serial <= highest then
+      for _, answers in ipairs(kept) do
+        if answers[1] == serial then
+          answer(1, unpack(answers, 2))
+          return first + count
+        end
+      end
+      answer(2)
+      return first + count
+    end
+
+    answer(0)
+    local start, next_step = length, first
+    while next_step < first + count do
+      next_step = steps[input[next_step]](next_step)
+    end
+    while kept[1] and kept[1][1] < oldest do
+      table.remove(kept, 1)
+    end
+    kept[#kept + 1] = { serial, unpack(output, start + 1, length) }
+    write(serial, kept)
+    -- The key's own hash may have no state to keep it alive for the journal.
+    if changed_scopes or own.count == 0 then
+      own.needed = max(own.needed or 0, changed_scopes and now + call.journal_life or now)
+    end
+    return next_step
+  end
+
   function steps.add(index)
     local limit = sets[input[index + 1]][1]
     local state = load(limit)
@@ -15,6 +62,7 @@ local function make_other_steps()
     limit.kind.room(limit, state, at)
     limit.kind.commit(limit, state, at, input[index + 2])
     touch(limit, state)
+    report(limit, state)
     return index + 3
   end
 
@@ -27,19 +75,36 @@ local function make_other_steps()
       limit.kind.refund(limit, state, max(now, state.latest), units, stamp)
       touch(limit, state)
     end
+    report(limit, state)
     return index + 4
   end
 
-  -- Says how many slots or units this instance holds, and so is safe to repeat.
+  -- Lets go of slots or units. This instance then holds at least so many, and at most so many more.
   function steps.hold(index)
     local limit = sets[input[index + 1]][1]
+    local period, released, least, more = unpack(input, index + 2, index + 5)
     local state = load(limit)
-    local has_any = state.own + input[index + 2] > 0
-    limit.kind.hold(limit, state, input[index + 2], input[index + 3])
-    if has_any then
+    if limit.kind.has_periods and not limit.kind.is_in_period(state, period) then
+      released, least = 0, 0
+    end
+    local count = min(max(state.own - released, least), least + more)
+    if state.own + count > 0 then
+      limit.kind.hold(limit, state, count)
       touch(limit, state)
     end
-    return index + 4
+    return index + 6
+  end
+
+  -- Deletes a window or bucket that has nothing left in it, from a hash that a balance keeps for ever.
+  function steps.tidy(index)
+    local limit = sets[input[index + 1]][1]
+    local state = load(limit)
+    local is_empty = limit.kind.room(limit, state, max(now, state.latest)) == limit.limit
+    if is_empty and state.kept > 0 and command('PTTL', own.key) == -1 then
+      state.kept, state.expires_at = FOREVER, -1
+      touch(limit, state)
+    end
+    return index + 2
   end
 
   -- Spends from a cap or a balance, and what is left over from the next. For each it answers what had
@@ -63,9 +128,8 @@ local function make_other_steps()
   function steps.usage(index)
     for _, limit in ipairs(sets[input[index + 1]]) do
       local state = load(limit)
-      local at = max(now, state.latest)
-      limit.kind.room(limit, state, at)
-      answer(at, limit.kind.report(limit, state, 0))
+      step_back(limit, state)
+      report(limit, state)
       if limit.kind.has_periods then
         answer(limit.kind.history(state))
       end
@@ -120,7 +184,23 @@ local function make_other_steps()
     local set, change, time = sets[input[index + 1]], input[index + 2], input[index + 3]
     local rule, counter = set[1], set[2]
     local history, failures, window = load(rule), load(counter), counter.kind
+
+    -- If the clock has stepped back, the record goes back with it.
+    local lead = max(failures.latest, failures.reset_at) - now
+    if lead > CLOCK_SLACK then
+      history.locked_until, history.counted_from = max(history.locked_until - lead, 0), max(history.counted_from - lead, 0)
+      history.expires_at = history.counted_from + rule.memory
+      window.step_back(counter, failures)
+      failures.kept, failures.reset_at, history.kept = 0, min(failures.reset_at, now), 0
+      touch(rule, history)
+      touch(counter, failures)
+    end
     local at, cooldown = max(now, failures.latest), 0
+
+    -- Instances can differ in their windows, and a short one must not erase what a long one counts.
+    counter.own_length = counter.own_length or counter.length
+    local longest = tonumber(failures.latest > 0 and get(own, 'lockout:window')) or 0
+    counter.length = max(counter.own_length, at - failures.latest < longest and longest or 0)
 
     local function start_afresh(locked_until, counted_from, offences)
       history.locked_until, history.counted_from = locked_until, counted_from
@@ -131,7 +211,9 @@ local function make_other_steps()
     end
 
     window.room(counter, failures, at)
-    if change == 'count' and now - time >= history.counted_from then
+    local is_counted = now - time >= history.counted_from or history.locked_until == 0 and history.counted_from > now
+    if change == 'count' and is_counted then
+      put(own, 'lockout:window', string.format('%d', counter.length))
       window.commit(counter, failures, at, 1)
       touch(counter, failures)
       if window.room(counter, failures, at) <= 0 then

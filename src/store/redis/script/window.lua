@@ -185,6 +185,13 @@ function kinds.window()
     end
   end
 
+  function window.step_back(limit, state)
+    window.room(limit, state, state.latest)
+    local units = min(state.closed + state.units, MAX_USED)
+    clear_log(state)
+    state.latest, state.units, state.span, state.expires_at = now, units, 0, now + limit.length
+  end
+
   function window.reset(_, state)
     clear_log(state)
     state.reset_at, state.latest, state.units, state.span = now, 0, 0, 0

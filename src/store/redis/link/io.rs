@@ -1,0 +1,129 @@
+//! The loop that gives the [`Driver`] its events and the time, and does what it says.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use hashbrown::HashMap;
+use redis::aio::MultiplexedConnection;
+use tokio::{
+    sync::mpsc,
+    task::{self, JoinSet},
+    time::timeout,
+};
+
+use super::{
+    Event, Inbox, Message, Status,
+    connection::{Keeper, Nudge},
+    driver::{Driver, Output},
+    post, topology, watch,
+};
+use crate::{store::redis::RedisSettings, util::clock::Clock};
+
+const MESSAGES_PER_TURN: usize = 1_024;
+
+/// One node's tasks, which end when this is dropped.
+struct Line {
+    _keeper: JoinSet<()>,
+    nudges: mpsc::UnboundedSender<Nudge>,
+    /// The connection, and the tasks that wait for its replies.
+    open: Option<(MultiplexedConnection, JoinSet<()>)>,
+}
+
+pub(super) async fn run(
+    settings: Arc<RedisSettings>,
+    status: Arc<Status>,
+    inbox: Inbox,
+    mut messages: mpsc::UnboundedReceiver<Message>,
+) {
+    let (clock, instance) = (Clock::new(None), rand::random_range(1..1 << 52));
+    let mut driver = Driver::new(Arc::clone(&settings), status, instance, clock.now());
+    let has_trouble = Arc::<AtomicBool>::default();
+    tokio::spawn(topology::follow(Arc::clone(&settings), inbox.clone(), Arc::clone(&has_trouble)));
+
+    let (mut lines, mut arrived, mut events) =
+        (HashMap::<usize, Line>::new(), Vec::new(), Vec::new());
+    while !driver.is_finished(messages.is_empty()) {
+        let patience = Duration::from_micros(driver.poll_timeout().since(clock.now().tick));
+        _ = timeout(patience, messages.recv_many(&mut arrived, MESSAGES_PER_TURN)).await;
+        for message in arrived.drain(..) {
+            match message {
+                Message::Event(event) => events.push(event),
+                Message::Connected(node, connection) => {
+                    if let Some(line) = lines.get_mut(&node) {
+                        line.open = Some((connection.redis, JoinSet::new()));
+                        events.push(Event::Connected(node, Box::new(connection.server)));
+                    }
+                }
+                Message::Watch(layer, what) => {
+                    tokio::spawn(watch::run(
+                        layer,
+                        what,
+                        Arc::clone(&settings),
+                        instance,
+                        inbox.clone(),
+                    ));
+                }
+                Message::Borrow(slot, lend) => {
+                    if let Some((node, date)) = driver.route(slot)
+                        && let Some(Line { open: Some((redis, _)), .. }) = lines.get(&node)
+                    {
+                        _ = lend.send((redis.clone(), date));
+                    }
+                }
+            }
+        }
+        driver.handle(clock.now(), events.drain(..));
+        has_trouble.store(driver.has_trouble(), Relaxed);
+
+        while let Some(output) = driver.poll_output() {
+            match output {
+                Output::Open(node, address, slot) => {
+                    let ((nudges, nudged), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
+                    let keeper = Keeper {
+                        node,
+                        address,
+                        slot,
+                        settings: Arc::clone(&settings),
+                        inbox: inbox.clone(),
+                    };
+                    tasks.spawn(keeper.run(nudged));
+                    lines.insert(node, Line { _keeper: tasks, nudges, open: None });
+                }
+                Output::Close(node) => _ = lines.remove(&node),
+                Output::Check(node) => _ = lines.get(&node).map(|it| it.nudges.send(Nudge::Check)),
+                Output::Reconnect(node) => {
+                    _ = lines.get(&node).map(|it| it.nudges.send(Nudge::Reconnect))
+                }
+                Output::Send(node, batch, pipeline) => {
+                    let Some(Line { open: Some((redis, calls)), .. }) = lines.get_mut(&node) else {
+                        post(
+                            &inbox,
+                            Event::Replies(node, batch, Err("it is not connected".into())),
+                        );
+                        continue;
+                    };
+                    while calls.try_join_next().is_some() {}
+                    let (mut redis, inbox) = (redis.clone(), inbox.clone());
+                    // Tasks start in the order they are spawned, so the batches keep theirs.
+                    calls.spawn(async move {
+                        let replies =
+                            redis.send_packed_commands(&pipeline, 0, pipeline.len()).await;
+                        post(
+                            &inbox,
+                            Event::Replies(node, batch, replies.map_err(|it| it.to_string())),
+                        );
+                    });
+                }
+            }
+        }
+        // Lets the calls go out, however fast more messages come.
+        task::yield_now().await;
+        driver.on_sent(clock.now().tick);
+    }
+    driver.report_undelivered();
+}
