@@ -286,10 +286,11 @@ fn hash_that_has_lost_its_expiry_gets_it_back_unless_it_has_a_balance() {
     let [window, cap, credits] =
         [SlidingWindow::new(9, HOUR).into(), UsageCap::daily(9).into(), Credits::new().into()]
             .map(|limit: Limit| limiter(store.clone(), Some(&clock), limit));
-    assert_eq!((passes(&window, "capped", 1), passes(&cap, "capped", 1)), (1, 1));
+    let keys = ["plain", "capped", "paid"];
+    assert_eq!(keys.map(|key| passes(&window, key, 1)), [1; 3]);
+    assert_eq!(passes(&cap, "capped", 1), 1);
     block_on(credits.top_up("paid", "first", 5)).unwrap();
-    let hours_left = ["plain", "capped", "paid"].map(|key| {
-        assert_eq!(passes(&window, key, 1), 1);
+    let hours_left = keys.map(|key| {
         server.command(&format!("PERSIST {}", name(&window, key)));
         clock.advance(3 * HOUR);
         assert_eq!(passes(&window, key, 1), 1);
