@@ -4,6 +4,9 @@
 //! that word in their name; `^` and `$` match its start and end. It starts its own `redis-server`.
 
 #[expect(dead_code, reason = "the tests' faults")]
+#[path = "../tests/behaviour/redis/proxy.rs"]
+mod proxy;
+#[expect(dead_code, reason = "the tests' faults")]
 #[path = "../tests/behaviour/redis/server.rs"]
 mod server;
 
@@ -49,6 +52,12 @@ struct Row {
     is_cluster: bool,
     /// The Layer's key, and its scope.
     key: (Key, Key),
+}
+
+impl Row {
+    fn keys(&self) -> Rc<[HeaderValue]> {
+        (0..self.keys).map(|key| format!("{key:040}").try_into().unwrap()).collect()
+    }
 }
 
 /// Sends the request of the caller with this key, and checks that it is admitted.
@@ -99,9 +108,8 @@ async fn main() {
     println!("|---|--:|--:|--:|--:|--:|");
     for row in rows.into_iter().filter(|row| format!("^{}$", row.name).contains(&filter)) {
         let server = if row.is_cluster { one_shard() } else { Server::start() };
-        let keys: Rc<[_]> =
-            (0..row.keys).map(|key| format!("{key:040}").try_into().unwrap()).collect();
-        let contenders = [ours(&row, &server).await, usual(&row, &server).await];
+        let keys = row.keys();
+        let contenders = [ours(&row, server.url()).await, usual(&row, server.url()).await];
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..ROUNDS {
             for (contender, samples) in contenders.iter().zip(&mut samples) {
@@ -117,6 +125,19 @@ async fn main() {
             "| {name} | {ours:.0} | {usual:.0} | {ratio:.2} | {our_cpu:.1} | {usual_cpu:.1} |"
         );
     }
+
+    let far = Row { in_flight: 500, ..row("Bucket, 5 ms away", vec![bucket()]) };
+    if far.name.contains(&filter) {
+        let server = Server::start();
+        let url = proxy::far_from(&server, Duration::from_millis(5));
+        let trip = median_wait(&usual(&far, url.clone()).await, &far.keys(), 1).await;
+        let wait = median_wait(&ours(&far, url).await, &far.keys(), far.in_flight).await;
+        println!(
+            "{}: the median wait is {:.2} round trips of {trip:.1?}",
+            far.name,
+            wait.div_duration_f64(trip)
+        );
+    }
 }
 
 fn one_shard() -> Server {
@@ -127,10 +148,10 @@ fn one_shard() -> Server {
 }
 
 /// The whole Layer, with its headers.
-async fn ours(row: &Row, server: &Server) -> Contender {
+async fn ours(row: &Row, url: String) -> Contender {
     let store = match row.is_cluster {
-        true => RedisStore::cluster([server.url()]),
-        false => RedisStore::new(server.url()),
+        true => RedisStore::cluster([url]),
+        false => RedisStore::new(url),
     };
     // So that nothing can be admitted but by Redis.
     let store = store.on_outage(Outage::RefuseAll).deadline(Duration::from_secs(10));
@@ -153,8 +174,8 @@ async fn ours(row: &Row, server: &Server) -> Contender {
 }
 
 /// Only the calls, with no Layer, and all of a request's in one pipeline.
-async fn usual(row: &Row, server: &Server) -> Contender {
-    let client = redis::Client::open(server.url()).unwrap();
+async fn usual(row: &Row, url: String) -> Contender {
+    let client = redis::Client::open(url).unwrap();
     let config = redis::AsyncConnectionConfig::new()
         .set_response_timeout(None)
         .set_pipeline_buffer_size(1_024);
@@ -201,4 +222,23 @@ async fn run(
     callers.join_all().await;
     let (sent, time) = (sent.get() as f64, start.elapsed());
     (sent / time.as_secs_f64(), (cpu() - cpu_before) * 1e6 / sent)
+}
+
+async fn median_wait(contender: &Contender, keys: &Rc<[HeaderValue]>, callers: usize) -> Duration {
+    let (start, mut tasks) = (Instant::now(), JoinSet::new());
+    for caller in 0..callers {
+        let (contender, keys) = (Rc::clone(contender), Rc::clone(keys));
+        tasks.spawn_local(async move {
+            let mut waits = Vec::new();
+            while start.elapsed() < 10 * ROUND {
+                let (sent, turn) = (Instant::now(), waits.len() * callers + caller);
+                contender(&keys[turn * 7_919 % keys.len()]).await;
+                waits.push(sent.elapsed());
+            }
+            waits
+        });
+    }
+    let mut waits = tasks.join_all().await.concat();
+    waits.sort();
+    waits[waits.len() / 2]
 }

@@ -140,6 +140,7 @@ impl Compiler<'_> {
         let stored_name = options.stored_as.as_ref().unwrap_or(&name);
         Ok(Rule {
             id: store.id_of(RecordKind::of(class), &format!("{stored_name}/{}", shape.name)),
+            #[cfg(feature = "redis")]
             stored_name: stored_name.as_str().into(),
             has_overage: options.overage.is_some(),
             is_overage: false,

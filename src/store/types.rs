@@ -22,6 +22,7 @@ pub(crate) struct Rule {
     pub(crate) has_overage: bool,
     /// Whether it is that balance. A charge gives it no cost, since only the store can work that out.
     pub(crate) is_overage: bool,
+    #[cfg(feature = "redis")]
     pub(crate) stored_name: Arc<str>,
     pub(crate) shape: Shape,
 

@@ -33,6 +33,8 @@ pub(super) struct Instance {
     pub(super) rate: Limiter,
     messages: mpsc::UnboundedReceiver<Message>,
     pub(super) events: Vec<Event>,
+    /// Whether a call was turned away in its last turn, so that its callers may have been answered alone.
+    pub(super) was_turned_away: bool,
     /// They go by node.
     pub(super) lines: BTreeMap<usize, Line>,
 }
@@ -80,7 +82,15 @@ impl Instance {
         let day = std::time::Duration::from_secs(86_400);
         let paid = builder("paid").limit(Credits::new().metered()).build().unwrap();
         let rate = builder("rate").limit(FixedWindow::new(LIMIT, day)).build().unwrap();
-        Self { driver, paid, rate, messages, events: Vec::new(), lines: BTreeMap::new() }
+        Self {
+            driver,
+            paid,
+            rate,
+            messages,
+            events: Vec::new(),
+            was_turned_away: false,
+            lines: BTreeMap::new(),
+        }
     }
 
     pub(super) fn learn_layout(&mut self, servers: &Servers) {
@@ -107,6 +117,7 @@ impl Instance {
         let (time, is_stalled) = (now.unix, now.unix < network.stalled_until);
         let server =
             || Box::new(Server { is_sharded: true, round_trip: 5_000, ..Server::default() });
+        self.was_turned_away = false;
         for (&node, line) in &mut self.lines {
             while let Some((_, batch, calls)) =
                 line.calls.pop_front_if(|it| it.0 <= time && !is_stalled)
@@ -116,6 +127,8 @@ impl Instance {
                 line.replies.push_back((time + network.latency, batch, replies));
             }
             while let Some((_, batch, replies)) = line.replies.pop_front_if(|it| it.0 <= time) {
+                self.was_turned_away |=
+                    replies.iter().any(|it| matches!(it, Value::ServerError(_)));
                 self.events.push(Event::Replies(node, batch, Ok(replies)));
             }
             if line.connects_at.take_if(|at| *at <= time && !is_stalled).is_some() {

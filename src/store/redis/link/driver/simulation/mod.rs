@@ -220,8 +220,10 @@ impl World {
                 Some(Outcome::Reserved(stream)) => self.streams.extend(stream),
                 Some(Outcome::Flushed(is_done)) => self.books.flushes += usize::from(is_done),
                 Some(Outcome::Checked(is_admitted, others)) => {
-                    let is_up = self.instances[place].driver.route(rate_slot).is_some()
-                        && !self.instances[place].driver.has_trouble();
+                    let Instance { driver, was_turned_away, .. } = &self.instances[place];
+                    let is_up = driver.route(rate_slot).is_some()
+                        && !driver.has_trouble()
+                        && !was_turned_away;
                     let [admitted, granted, heard] = &mut self.books.rates[place];
                     *admitted += u64::from(is_admitted);
                     *granted += u64::from(is_admitted && is_up);
