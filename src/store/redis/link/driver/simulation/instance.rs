@@ -33,8 +33,8 @@ pub(super) struct Instance {
     pub(super) rate: Limiter,
     messages: mpsc::UnboundedReceiver<Message>,
     pub(super) events: Vec<Event>,
-    /// Whether a call was turned away in its last turn, so that its callers may have been answered alone.
-    pub(super) was_turned_away: bool,
+    /// Whether its last turn brought an answer about the window. If not, its callers were answered alone.
+    pub(super) has_heard_of_window: bool,
     /// They go by node.
     pub(super) lines: BTreeMap<usize, Line>,
 }
@@ -44,7 +44,7 @@ pub(super) struct Instance {
 pub(super) struct Line {
     pub(super) port: u16,
     calls: VecDeque<(u64, u64, Pipeline)>,
-    replies: VecDeque<(u64, u64, Vec<Value>)>,
+    replies: VecDeque<(u64, u64, Vec<Value>, bool)>,
     connects_at: Option<u64>,
     is_being_checked: bool,
 }
@@ -88,7 +88,7 @@ impl Instance {
             rate,
             messages,
             events: Vec::new(),
-            was_turned_away: false,
+            has_heard_of_window: false,
             lines: BTreeMap::new(),
         }
     }
@@ -117,18 +117,24 @@ impl Instance {
         let (time, is_stalled) = (now.unix, now.unix < network.stalled_until);
         let server =
             || Box::new(Server { is_sharded: true, round_trip: 5_000, ..Server::default() });
-        self.was_turned_away = false;
+        let window = self.rate.digest("rate").to_string();
+        self.has_heard_of_window = false;
         for (&node, line) in &mut self.lines {
             while let Some((_, batch, calls)) =
                 line.calls.pop_front_if(|it| it.0 <= time && !is_stalled)
             {
-                let replies =
+                let replies: Vec<_> =
                     calls.cmd_iter().map(|call| servers.run(line.port, call, time)).collect();
-                line.replies.push_back((time + network.latency, batch, replies));
+                let is_about_window = calls.cmd_iter().zip(&replies).any(|(call, reply)| {
+                    let call = String::from_utf8_lossy(&call.get_packed_command()).into_owned();
+                    call.contains(&window) && !matches!(reply, Value::ServerError(_))
+                });
+                line.replies.push_back((time + network.latency, batch, replies, is_about_window));
             }
-            while let Some((_, batch, replies)) = line.replies.pop_front_if(|it| it.0 <= time) {
-                self.was_turned_away |=
-                    replies.iter().any(|it| matches!(it, Value::ServerError(_)));
+            while let Some((_, batch, replies, is_about_window)) =
+                line.replies.pop_front_if(|it| it.0 <= time)
+            {
+                self.has_heard_of_window |= is_about_window;
                 self.events.push(Event::Replies(node, batch, Ok(replies)));
             }
             if line.connects_at.take_if(|at| *at <= time && !is_stalled).is_some() {

@@ -220,10 +220,10 @@ impl World {
                 Some(Outcome::Reserved(stream)) => self.streams.extend(stream),
                 Some(Outcome::Flushed(is_done)) => self.books.flushes += usize::from(is_done),
                 Some(Outcome::Checked(is_admitted, others)) => {
-                    let Instance { driver, was_turned_away, .. } = &self.instances[place];
+                    let Instance { driver, has_heard_of_window, .. } = &self.instances[place];
                     let is_up = driver.route(rate_slot).is_some()
                         && !driver.has_trouble()
-                        && !was_turned_away;
+                        && *has_heard_of_window;
                     let [admitted, granted, heard] = &mut self.books.rates[place];
                     *admitted += u64::from(is_admitted);
                     *granted += u64::from(is_admitted && is_up);
@@ -303,6 +303,10 @@ impl World {
             );
         }
         assert!(books.has_had_faults || admitted == LIMIT && paid.spent <= paid.granted);
+        assert!(
+            books.has_had_faults || books.rates.iter().any(|rate| rate[1] > 0),
+            "nothing was heard"
+        );
     }
 }
 
