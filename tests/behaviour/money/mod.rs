@@ -8,6 +8,8 @@ pub(crate) mod kills;
 mod mistakes;
 mod overage;
 mod periods;
+#[cfg(feature = "persist")]
+pub(crate) mod stored;
 
 use std::sync::{Arc, Mutex};
 

@@ -121,15 +121,32 @@ fn state_of_format_1_opens_whole() {
     write_everything(&server);
     assert_has_everything(&server);
 
-    // Each line is a key and what `DUMP` gave for it, in hexadecimal.
+    restore(&server, include_str!("../fixtures/redis-format-1.txt"));
+    assert_has_everything(&server);
+}
+
+#[test]
+#[cfg(feature = "persist")]
+#[ignore = "needs redis-server"]
+fn state_with_bills_opens_whole() {
+    use crate::money::stored::{assert_has_the_bills, write_bills};
+
+    let (_turn, server) = (turn(), Server::start());
+    write_bills(&connected(patient(&server)));
+    assert_has_the_bills(&connected(patient(&server)));
+    restore(&server, include_str!("../fixtures/redis-format-1-bills.txt"));
+    assert_has_the_bills(&connected(patient(&server)));
+}
+
+/// Each line of `fixture` is a key and what `DUMP` gave for it, in hexadecimal.
+fn restore(server: &Server, fixture: &str) {
     server.command("FLUSHALL");
-    for line in include_str!("../fixtures/redis-format-1.txt").lines() {
+    for line in fixture.lines() {
         let (key, dump) = line.split_once(' ').unwrap();
         let mut restore = redis::cmd("RESTORE");
         restore.arg(key).arg(0).arg(const_hex::decode(dump).unwrap());
         restore.exec(&mut server.connection().unwrap()).unwrap();
     }
-    assert_has_everything(&server);
 }
 
 #[test]
