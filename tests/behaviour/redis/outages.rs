@@ -443,6 +443,12 @@ fn server_that_refuses_only_writes_stops_no_lock_and_leaves_no_work_behind() {
     let _turn = turn();
     for refusal in ["maxmemory 1", "min-replicas-to-write 1"] {
         let (server, clock) = (Server::start(), ManualClock::new());
+        // Before Redis 7, scripts write however few replicas there are.
+        if refusal.contains("replicas")
+            && server.query::<String>("INFO server").contains("redis_version:6.")
+        {
+            continue;
+        }
         let store = connected(patient(&server).on_outage(Outage::RefuseAll));
         server.command(&format!("CONFIG SET {refusal}"));
         for limit in [Limit::from(Concurrency::new(5)), UsageCap::daily(5).into()] {
