@@ -104,7 +104,7 @@ impl RemoteLayer {
             tracing::error!(
                 target: "tower_quota",
                 layer,
-                "Redis has come back empty, so all usage and balances are gone; restore it from a backup, and set `appendonly yes`",
+                "Redis has come back empty, so all usage and balances are gone, and the last minute's top-ups are added again in full; restore it from a backup, and set `appendonly yes`",
             )
         });
         let mut state = self.names.state.lock();
