@@ -203,6 +203,7 @@ fn support_reads_and_resets_usage_and_lifts_locks_behind_its_own_token() {
         assert_eq!(running.admin(line).status, 204);
         assert_eq!(running.app.admits(510, call("demo-acme")), 500);
     }
+    assert_eq!(running.admin("DELETE /admin/usage/acme").status, 204);
 
     for (peer, address) in [("192.0.2.1", "192.0.2.1"), ("2001:db8::1", "2001:db8::/56")] {
         running.app.admits(10, call("wrong").peer(peer));
