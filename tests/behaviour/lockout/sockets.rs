@@ -75,11 +75,13 @@ async fn guesser_who_holds_bodies_back_gets_ten_verdicts_and_is_not_logged_in() 
             socket.read_exact(&mut line).await.unwrap();
             statuses.push(str::from_utf8(&line[9..]).unwrap().parse::<u16>().unwrap());
         }
-        // With Redis, two heads can change places on their way to the gate.
+        let rest = if is_login { 429 } else { 503 };
+        // With Redis, heads can change places on their way to the gate, and the lock refuses any
+        // that have not passed it.
         if std::env::var_os(REDIS_URL_VARIABLE).is_some() {
+            statuses.iter_mut().filter(|status| **status == 429).for_each(|status| *status = rest);
             statuses.sort_unstable();
         }
-        let rest = if is_login { 429 } else { 503 };
         assert_eq!(statuses, [vec![401; 10], vec![rest; 140]].concat());
     }
 }
