@@ -381,7 +381,8 @@ fn redis_reports_its_round_trips_and_its_outage() {
     assert!(read("store_errors_total", "redis") > 0);
 
     server.run();
-    server::eventually("it is back", || state() == [3, 0]);
+    // What was admitted meanwhile is charged in one more round trip.
+    server::eventually("it is back", || state() == [4, 0]);
 
     for (memory, down) in [(1, 1), (0, 0)] {
         server.command(&format!("CONFIG SET maxmemory {memory}"));

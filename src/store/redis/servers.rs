@@ -160,7 +160,7 @@ impl Servers {
                 () if error.is_connection_refusal() => "; check the host and port in the URL",
                 () => "",
             };
-            cause + fix
+            cause.trim_end_matches('.').to_owned() + fix
         })
     }
 

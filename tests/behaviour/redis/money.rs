@@ -22,7 +22,12 @@ fn books_balance_in_every_outage_mode() {
         for outage in [Outage::CountLocally, Outage::AllowAll, Outage::RefuseAll] {
             let proxy = Proxy::to(&server);
             scope.spawn(move || {
+                let was_out = Cell::new(false);
                 let set_outage = |store: &Store, is_out| {
+                    // A store that has yet to notice the cut would look as if it had recovered.
+                    if was_out.replace(is_out) && !is_out {
+                        await_outage(store);
+                    }
                     proxy.set_cut(is_out);
                     if !is_out {
                         await_recovery(store);
@@ -31,6 +36,7 @@ fn books_balance_in_every_outage_mode() {
                 let stores = Cell::new(0);
                 check_on(60, || {
                     proxy.set_cut(false);
+                    was_out.set(false);
                     let prefix = format!("{outage:?}-{}", stores.replace(stores.get() + 1));
                     let store = RedisStore::new(proxy.url()).deadline(MINUTE).on_outage(outage);
                     Subject {
