@@ -49,3 +49,23 @@ pub(crate) fn micros(duration: Duration) -> Micros {
 pub(crate) fn whole_seconds(span: Micros) -> u64 {
     span.div_ceil(SECOND)
 }
+
+/// Reads a length of time such as `6m0s`, `1.5 Hours` or `PT1H`. A day is 24 hours.
+///
+/// It refuses what readers take in different ways: `1M`, `3,600s` and `3.600s`.
+#[cfg(any(feature = "serde", feature = "client"))]
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    let is_iso = text.starts_with(['P', 'p']);
+    let may_be_months =
+        !is_iso && text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M");
+    let may_be_thousands = |number: &str| match number.trim_matches(',').split_once('.') {
+        Some((whole, rest)) => whole != "0" && rest.len() == 3 && rest.ends_with('0'),
+        None => number.trim_matches(',').contains(','),
+    };
+    let mut numbers = text.split(|it: char| !matches!(it, '0'..='9' | ',' | '.'));
+    if may_be_months || numbers.any(may_be_thousands) {
+        return None;
+    }
+    let span = text.to_ascii_lowercase().parse::<jiff::Span>().ok()?;
+    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+}

@@ -1,4 +1,4 @@
-//! Policies read from TOML and JSON.
+//! Policies read from TOML, JSON and YAML.
 
 use std::time::Duration;
 
@@ -70,6 +70,10 @@ fn durations_read_as_people_write_them() {
         (" 15 minutes ", 15 * MINUTE),
         ("1h", HOUR),
         ("1 hour", HOUR),
+        ("1 Hour", HOUR),
+        ("1H", HOUR),
+        ("hour", HOUR),
+        ("Minute", MINUTE),
         ("1h30m", 90 * MINUTE),
         ("1h 30m", 90 * MINUTE),
         ("1.5h", 90 * MINUTE),
@@ -109,6 +113,113 @@ const JSON: &str = r#"{
     "overrides": { "acme": { "hourly": 130 }, "203.0.113.7": { "hourly": 7 } }
 }"#;
 
+const YAML: &str = "---
+default:
+  limits:
+    - { name: hourly, kind: sliding-window, count: 100, per: 1h }
+plans:
+  größer:
+    limits:
+      - name: hourly
+        kind: sliding_window
+        count: 10,000
+        per: 1 Hour
+        shadow: no
+        burst:
+    routes:
+      GET /search:
+        - { kind: Concurrency, count: '2' }
+overrides:
+  acme: { hourly: 130 }
+  203.0.113.7:
+    hourly: 7
+";
+
+/// Reads one limit, whose fields are given as JSON values, from TOML, JSON and YAML.
+fn in_every_format(fields: &[(&str, &str)]) -> [Result<Limit, String>; 3] {
+    let lines = |write: fn(&(&str, &str)) -> String| fields.iter().map(write).collect::<Vec<_>>();
+    let toml = lines(|(name, value)| format!("{name} = {value}")).join("\n");
+    let json = lines(|(name, value)| format!("{name:?}: {value}")).join(",");
+    let yaml = lines(|(name, value)| format!("{name}: {value}")).join("\n");
+    [
+        toml::from_str(&toml).map_err(|error| error.to_string()),
+        serde_json::from_str(&format!("{{{json}}}")).map_err(|error| error.to_string()),
+        serde_norway::from_str(&yaml).map_err(|error| error.to_string()),
+    ]
+}
+
+/// The fields of 10,000 an hour, with one of them spelled as `value`.
+fn hourly_with<'a>(field: &str, value: &'a str) -> [(&'a str, &'a str); 4] {
+    [("kind", r#""fixed-window""#), ("count", "10000"), ("per", r#""1h""#), ("metered", "true")]
+        .map(|(name, usual)| (name, if name == field { value } else { usual }))
+}
+
+#[test]
+fn spellings_that_people_type_load_as_the_clean_one() {
+    for (field, spellings) in [
+        ("kind", &["fixed_window", "FixedWindow", "FIXED_WINDOW", "fixed window"][..]),
+        ("count", &["10000", " 10000 ", "10,000", "10_000", "10 000"]),
+        ("per", &["1 Hour", "3600 s", "60 Minutes", "pt1h"]),
+        ("metered", &["true", "True", "yes"]),
+    ] {
+        for spelling in spellings {
+            for read in in_every_format(&hourly_with(field, &format!("{spelling:?}"))) {
+                assert_same(&read.unwrap(), &Limit::from(FixedWindow::new(10_000, HOUR).metered()));
+            }
+        }
+    }
+    let cap = [
+        ("kind", r#""monthlyCap""#),
+        ("count", "5"),
+        ("billingDay", r#""15""#),
+        ("timezone", r#""UTC""#),
+        ("refund-on", r#""5XX""#),
+    ];
+    for read in in_every_format(&cap) {
+        let built = UsageCap::monthly(5).billing_day(15).time_zone("UTC").refund_on(500..600);
+        assert_same(&read.unwrap(), &Limit::from(built));
+    }
+}
+
+#[test]
+fn spelling_that_could_be_another_number_is_refused_with_an_example() {
+    let counts =
+        [r#""10k""#, r#""1M""#, r#""10.000""#, "10.000", r#""1,5""#, r#""10,00""#, "1e4", r#""""#];
+    let lengths = [
+        r#""3,600s""#,
+        r#""3.600s""#,
+        r#""1,5h""#,
+        r#""3 600s""#,
+        r#""1M""#,
+        r#""1mo""#,
+        r#""1:30""#,
+        "3600",
+    ];
+    for (field, values, example) in
+        [("count", counts, "such as 10000"), ("per", lengths, r#""3600s""#)]
+    {
+        for value in values {
+            for read in in_every_format(&hourly_with(field, value)) {
+                assert!(
+                    read.as_ref().is_err_and(|error| error.contains(example)),
+                    "{value}: {read:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn empty_tables_may_be_null() {
+    let json = r#"{ "default": { "limits": [{ "kind": "concurrency", "count": 1 }], "routes": null, "unlimited": null },
+        "plans": null, "overrides": null }"#;
+    let yaml =
+        "plans:\noverrides:\ndefault:\n  routes:\n  limits: [{ kind: concurrency, count: 1 }]";
+    let built = Policy::new(Plan::new().limit(Concurrency::new(1)));
+    assert_same(&serde_json::from_str::<Policy>(json).unwrap(), &built);
+    assert_same(&serde_norway::from_str::<Policy>(yaml).unwrap(), &built);
+}
+
 #[test]
 fn ordinary_variations_of_a_file_load_the_same() {
     let limits = |limiter: Limiter| {
@@ -131,8 +242,14 @@ fn ordinary_variations_of_a_file_load_the_same() {
             assert_eq!(limits(load(&saved).unwrap()), [100, 130, 7, 10_000, 2], "{saved}");
         }
     }
-    let from_json = Limiter::builder().policy(serde_json::from_str(JSON).unwrap()).build().unwrap();
-    assert_eq!(limits(from_json), [100, 130, 7, 10_000, 2]);
+    let from_yaml = [YAML.into(), YAML.replace('\n', "\r\n")]
+        .map(|text| serde_norway::from_str(&text).unwrap());
+    for policy in from_yaml.into_iter().chain([serde_json::from_str(JSON).unwrap()]) {
+        assert_eq!(
+            limits(Limiter::builder().policy(policy).build().unwrap()),
+            [100, 130, 7, 10_000, 2]
+        );
+    }
 }
 
 #[test]

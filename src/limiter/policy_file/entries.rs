@@ -1,4 +1,5 @@
 //! A table that keeps its order and refuses a repeated key, which JSON and YAML would let pass.
+//! A null is an empty one, since that is what YAML makes of a table whose lines are commented out.
 
 use std::{collections::HashSet, fmt, hash::Hash, marker::PhantomData};
 
@@ -32,7 +33,7 @@ where
     V: Deserialize<'de>,
 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Table(PhantomData))
+        deserializer.deserialize_option(Table(PhantomData))
     }
 }
 
@@ -47,6 +48,18 @@ where
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a table")
+    }
+
+    fn visit_none<E: Error>(self) -> Result<Self::Value, E> {
+        Ok(Entries::default())
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Self::Value, E> {
+        self.visit_none()
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, table: D) -> Result<Self::Value, D::Error> {
+        table.deserialize_map(self)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {

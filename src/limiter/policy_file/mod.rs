@@ -5,11 +5,15 @@
 
 mod entries;
 mod limit;
+mod values;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Deserializer};
 
-use self::entries::{Entries, EntryKey};
+use self::{
+    entries::{Entries, EntryKey},
+    values::Typed,
+};
 use super::policy::Override;
 use crate::{
     error::BuildError,
@@ -31,12 +35,10 @@ struct PolicyFields {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a plan")]
 struct PlanFields {
-    #[serde(default)]
-    limits: Vec<Limit>,
+    limits: Option<Vec<Limit>>,
     #[serde(default)]
     routes: Entries<RouteName, Vec<Limit>>,
-    #[serde(default)]
-    unlimited: bool,
+    unlimited: Option<Typed<bool>>,
 }
 
 /// The text of a key, which may be a credential.
@@ -45,7 +47,7 @@ struct PlanFields {
 struct Account(String);
 
 /// One account's overrides.
-struct Counts(Entries<String, u64>);
+struct Counts(Entries<String, Typed<u64>>);
 
 impl<'de> Deserialize<'de> for Counts {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -71,7 +73,7 @@ impl<'de> Deserialize<'de> for Policy {
             policy = policy.plan(name, plan);
         }
         for (Account(account), counts) in overrides.0 {
-            for (limit, count) in counts.0.0 {
+            for (limit, Typed(count)) in counts.0.0 {
                 let (account, as_address) = (account.clone().into(), account.parse().ok());
                 policy.overrides.push(Override { account, as_address, limit, count });
             }
@@ -83,6 +85,7 @@ impl<'de> Deserialize<'de> for Policy {
 impl<'de> Deserialize<'de> for Plan {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         checked(deserializer, |PlanFields { limits, routes, unlimited }| {
+            let (limits, unlimited) = (limits.unwrap_or_default(), Typed::is_on(unlimited));
             let has_limits = !limits.is_empty() || !routes.0.is_empty();
             if unlimited == has_limits {
                 return Err(
