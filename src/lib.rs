@@ -43,6 +43,7 @@
 //! - `serde`: [`Policy`], [`Plan`] and [`Limit`] deserialize, from TOML or any other format.
 //! - `metrics`: decisions and the state of stores go to the `metrics` facade.
 //! - `client`: `client::PoliteLayer`, which retries and paces calls to a rate-limited API.
+//! - `reqwest`: that Layer is also a middleware for `reqwest-middleware`.
 //! - `governor`: `governor::Quota` converts into a [`TokenBucket`].
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -95,7 +96,7 @@ pub mod service {
     feature = "tonic",
     feature = "persist",
     feature = "redis",
-    feature = "client",
+    feature = "reqwest",
     feature = "serde",
     feature = "metrics"
 ))]

@@ -1,9 +1,7 @@
-//! What a response says about calling again. Whatever cannot be read says nothing.
+//! What a response says about calling again. It goes by the form of a header, not by who sent it,
+//! and whatever cannot be read says nothing.
 
-use std::{
-    ops::Range,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use http::{
     HeaderMap,
@@ -11,66 +9,100 @@ use http::{
 };
 use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
 
-/// The problems that waiting a moment cannot help, as their `type` ends.
-const LASTING_PROBLEMS: [&str; 2] = ["usage-capped", "cost-exceeds-limit"];
+use crate::{error::MAX_PERIOD, reply::Cause, util::time::parse_duration};
 
-/// The names of what remains and of its reset.
-const TRIOS: [(&str, &str); 3] = [
-    ("x-ratelimit-remaining", "x-ratelimit-reset"),
-    ("x-rate-limit-remaining", "x-rate-limit-reset"),
-    ("ratelimit-remaining", "ratelimit-reset"),
-];
+/// No limit lasts longer. So a larger number is a Unix time, and a longer wait is a mistake.
+const LONGEST_WAIT: Duration = Duration::from_micros(MAX_PERIOD);
 
-/// Some providers send a reset as seconds from now, and some as a Unix time in milliseconds. As Unix
-/// seconds, these would be in 1970 or after the year 30000.
-const SECONDS_FROM_NOW: Range<u64> = 0..366 * 86_400;
-const UNIX_MILLISECONDS: Range<u64> = 1_000_000_000_000..10_000_000_000_000;
+/// A Unix time from here on is in milliseconds. In seconds it would be after the year 30000.
+const UNIX_MILLISECONDS: Duration = Duration::from_secs(1_000_000_000_000);
 
-/// One limit's reset.
+/// The waits that a response's headers state.
+pub(super) struct Waits {
+    pub(super) retry_after: Option<Duration>,
+    resets: Vec<Reset>,
+}
+
+/// When one limit has room again.
 struct Reset {
     wait: Duration,
-    has_room: bool,
+    /// It is `None` if the response does not say what remains.
+    is_spent: Option<bool>,
+    /// `X-RateLimit-Reset` says when to call again. The other forms may say when the limit is
+    /// full again, which is later than a caller needs.
+    outranks_retry_after: bool,
 }
 
-/// The later of `Retry-After` and the reset.
-pub(super) fn wait_after_429(headers: &HeaderMap) -> Duration {
-    let asked = retry_after(headers);
-    // Some providers report their hourly limit on every response, whichever limit refused it.
-    let trios = trio_resets(headers).filter(|reset| !reset.has_room || asked.is_none());
-    let listed = listed_resets(headers).into_iter().filter(|reset| !reset.has_room);
-    trios.chain(listed).map(|reset| reset.wait).chain(asked).max().unwrap_or_default()
+/// What an error's body says of it.
+#[derive(PartialEq, Eq)]
+pub(super) enum Problem {
+    /// Waiting a moment cannot help, as with a spent quota.
+    Lasting,
+    /// The request was not carried out.
+    NothingDone,
+    Unknown,
 }
 
-pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let wait = |text| match whole_number(text) {
-        Some(seconds) => Some(Duration::from_secs(seconds)),
-        None => Some(
-            httpdate::parse_http_date(text).ok()?.duration_since(now(headers)).unwrap_or_default(),
-        ),
-    };
-    lines(headers, RETRY_AFTER.as_str()).filter_map(wait).max()
+impl Waits {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        let mut resets = listed_resets(headers);
+        resets.extend(headers.keys().filter_map(|name| named_reset(headers, name.as_str())));
+        Self { retry_after: longest_wait(headers, RETRY_AFTER.as_str()), resets }
+    }
+
+    /// Whether they show that a limit refused the request, whatever the status.
+    pub(super) fn show_a_limit(&self) -> bool {
+        self.retry_after.is_some() || self.resets.iter().any(|reset| reset.is_spent == Some(true))
+    }
+
+    /// Returns how long until the limit that refused has room. Providers report limits that have
+    /// room too, and their resets do not matter.
+    pub(super) fn until_room(&self) -> Option<Duration> {
+        let matters = |reset: &&Reset| {
+            reset.is_spent != Some(false)
+                && (reset.outranks_retry_after || self.retry_after.is_none())
+        };
+        self.resets.iter().filter(matters).map(|reset| reset.wait).chain(self.retry_after).max()
+    }
 }
 
-pub(super) fn is_lasting_problem(body: &[u8]) -> bool {
-    let problem = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
-    let name = problem["type"].as_str().and_then(|kind| kind.rsplit(['/', '#', ':', '=']).next());
-    name.is_some_and(|name| LASTING_PROBLEMS.contains(&name))
+impl Problem {
+    /// Reads a problem document, or an `error` object in the manner of OpenAI's.
+    pub(super) fn of(body: &[u8]) -> Self {
+        let body = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
+        let has_code = |code: &str| {
+            let fields =
+                [&body["type"], &body["code"], &body["error"]["type"], &body["error"]["code"]];
+            let mut names = fields
+                .into_iter()
+                .filter_map(|it| it.as_str()?.rsplit(['/', '#', ':', '=']).next());
+            names.any(|name| name.replace('-', "_").eq_ignore_ascii_case(code))
+        };
+        let ours = [Cause::UsageCap, Cause::CostExceedsLimit, Cause::InsufficientCredits];
+        if ours.map(Cause::code).into_iter().chain(["insufficient_quota"]).any(has_code) {
+            Self::Lasting
+        } else if has_code(Cause::Unavailable.code()) {
+            Self::NothingDone
+        } else {
+            Self::Unknown
+        }
+    }
 }
 
-fn trio_resets(headers: &HeaderMap) -> impl Iterator<Item = Reset> {
-    TRIOS.into_iter().flat_map(move |(remaining, reset)| {
-        let has_room = lines(headers, remaining).filter_map(whole_number).min() > Some(0);
-        lines(headers, reset).filter_map(whole_number).map(move |number| {
-            let now = now(headers).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            let wait = if SECONDS_FROM_NOW.contains(&number) {
-                Duration::from_secs(number)
-            } else if UNIX_MILLISECONDS.contains(&number) {
-                Duration::from_millis(number).saturating_sub(now)
-            } else {
-                Duration::from_secs(number).saturating_sub(now)
-            };
-            Reset { wait, has_room }
-        })
+/// Reads a header such as `x-ratelimit-reset-tokens`, with the `x-ratelimit-remaining-tokens` that belongs to it.
+fn named_reset(headers: &HeaderMap, name: &str) -> Option<Reset> {
+    let (before, after) = name.split_once("-reset")?;
+    let is_of_a_limit = before.contains("ratelimit") || before.contains("rate-limit");
+    // A length of time is better than a date, since it needs no clock.
+    if !is_of_a_limit || longest_wait(headers, &format!("{name}-after")).is_some() {
+        return None;
+    }
+    let unit = after.trim_end_matches("-after");
+    let remaining = lines(headers, &format!("{before}-remaining{unit}")).filter_map(number);
+    Some(Reset {
+        wait: longest_wait(headers, name)?,
+        is_spent: remaining.reduce(f64::min).map(|remaining| remaining < 1.0),
+        outranks_retry_after: matches!((before, unit), ("x-ratelimit" | "x-rate-limit", "")),
     })
 }
 
@@ -83,7 +115,11 @@ fn listed_resets(headers: &HeaderMap) -> Vec<Reset> {
     };
     let reset = |remaining: Option<&BareItem>, wait: Option<&BareItem>| {
         let number = |value: Option<&BareItem>| u64::try_from(value?.as_integer()?).ok();
-        Some(Reset { wait: Duration::from_secs(number(wait)?), has_room: number(remaining)? > 0 })
+        Some(Reset {
+            wait: Some(Duration::from_secs(number(wait)?)).filter(|&it| it <= LONGEST_WAIT)?,
+            is_spent: Some(number(remaining)? == 0),
+            outranks_retry_after: false,
+        })
     };
     if let Ok(limits) = Parser::new(&text).parse::<List>() {
         let of = |limit: sfv::Item| {
@@ -98,6 +134,29 @@ fn listed_resets(headers: &HeaderMap) -> Vec<Reset> {
     reset(remaining.as_ref(), wait.as_ref()).into_iter().collect()
 }
 
+fn longest_wait(headers: &HeaderMap, name: &str) -> Option<Duration> {
+    let waits = lines(headers, name).filter_map(|text| wait(text, now(headers)));
+    waits.filter(|&wait| wait <= LONGEST_WAIT).max()
+}
+
+/// Reads seconds from now, a Unix time, a duration such as `6m0s`, an HTTP date or an RFC 3339 one.
+fn wait(text: &str, now: SystemTime) -> Option<Duration> {
+    let end = if let Some(number) = number(text) {
+        SystemTime::UNIX_EPOCH.checked_add(match Duration::try_from_secs_f64(number).ok()? {
+            seconds if seconds <= LONGEST_WAIT => return Some(seconds),
+            milliseconds if milliseconds >= UNIX_MILLISECONDS => milliseconds / 1_000,
+            seconds => seconds,
+        })?
+    } else if !text.contains([' ', '-', '+']) {
+        return parse_duration(text);
+    } else if let Ok(date) = text.parse::<jiff::Timestamp>() {
+        date.try_into().ok()?
+    } else {
+        httpdate::parse_http_date(text).ok()?
+    };
+    Some(end.duration_since(now).unwrap_or_default())
+}
+
 /// The server's own time if it gives it, so that a wrong clock here does not matter.
 fn now(headers: &HeaderMap) -> SystemTime {
     let date = lines(headers, DATE.as_str()).find_map(|text| httpdate::parse_http_date(text).ok());
@@ -108,8 +167,7 @@ fn lines<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str
     headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok()).map(str::trim)
 }
 
-/// One that is too large to hold is as large as can be.
-fn whole_number(text: &str) -> Option<u64> {
-    let is_digits = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    is_digits.then(|| text.parse().unwrap_or(u64::MAX))
+/// Reads digits, with or without a fraction. Rust would also take a sign, an exponent and `inf`.
+fn number(text: &str) -> Option<f64> {
+    text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }

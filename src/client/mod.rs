@@ -22,8 +22,11 @@
 mod advice;
 mod body;
 mod builder;
+mod call;
 mod pace;
 mod pauses;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 mod service;
 
 use std::{sync::Arc, time::Duration};
@@ -36,10 +39,14 @@ use self::{pace::Pace, pauses::Pauses};
 /// Retries and paces calls to a rate-limited API. Clones, and all the services that they make,
 /// share one pace and one set of pauses.
 ///
-/// - After a 429 it waits as long as the response says, and at least 1, 2, 4 … seconds, plus up to
-///   a second of jitter. Other calls to that endpoint with that credential wait too.
-/// - It retries a 5xx the same way, but only if the method is idempotent.
-/// - It never retries another 4xx, a spent cap, a cost that can never fit, or an error.
+/// - After a 429, or a 403 that says it is a rate limit, it waits as long as the response says, and
+///   at least 1, 2, 4 … seconds, plus up to a second of jitter. Other calls to that endpoint with
+///   that credential wait too.
+/// - It retries a 5xx the same way, but only if the method is idempotent, the request has an
+///   `Idempotency-Key`, or the reply is this crate's `LIMITER_UNAVAILABLE`.
+/// - It never retries another 4xx, a spent quota, a cost that can never fit, or an error.
+///
+/// With the `reqwest` feature it is also a middleware for `reqwest-middleware`.
 ///
 /// When it gives up, the caller gets the last response, whole. Waiting uses Tokio's timer.
 #[derive(Clone, Debug)]

@@ -2,9 +2,12 @@
 
 mod bodies;
 mod pacing;
+mod providers;
 mod retries;
 #[cfg(all(feature = "axum", feature = "persist"))]
 mod stacks;
+#[cfg(all(feature = "axum", feature = "reqwest"))]
+mod with_reqwest;
 
 use std::{
     convert::Infallible,
@@ -96,4 +99,26 @@ fn is_about(wait: Duration, seconds: u64) -> bool {
 fn on_paused_clock<T>(future: impl Future<Output = T>) -> T {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(future)
+}
+
+/// The wait before the retry of `refusal`, which then succeeds. `None` if the refusal came back at once.
+fn wait_after_answer(refusal: Answer, request: Req) -> Option<Duration> {
+    let refused = refusal.status().as_u16();
+    let (client, seen) =
+        client(polite(), move |turn, _| if turn == 0 { refusal.clone() } else { ok() });
+    let (status, time) = on_paused_clock(timed(&client, request));
+    let wait = seen.gaps().first().copied();
+    assert_eq!((status, time), wait.map_or((refused, Duration::ZERO), |wait| (200, wait)));
+    wait
+}
+
+/// The same, for a 429 with `headers`.
+fn wait_after(headers: &[impl AsRef<str>]) -> Option<Duration> {
+    wait_after_answer(answer(429, headers), request())
+}
+
+#[track_caller]
+fn assert_waits(seconds: u64, headers: &[&str]) {
+    let wait = wait_after(headers);
+    assert!(wait.is_some_and(|wait| is_about(wait, seconds)), "{wait:?} after {headers:?}");
 }

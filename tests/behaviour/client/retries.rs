@@ -7,25 +7,6 @@ use proptest::prelude::*;
 use super::*;
 use crate::model::seeded;
 
-/// The wait before the retry of a 429 with `headers`. `None` if the 429 came back instead.
-fn wait_after(headers: &[impl AsRef<str>]) -> Option<Duration> {
-    let headers: Vec<String> = headers.iter().map(|line| line.as_ref().into()).collect();
-    let (client, seen) =
-        client(polite(), move |turn, _| if turn == 0 { answer(429, &headers) } else { ok() });
-    let (status, time) = on_paused_clock(timed(&client, request()));
-    assert_eq!(
-        (status, time),
-        seen.gaps().first().map_or((429, Duration::ZERO), |&gap| (200, gap))
-    );
-    seen.gaps().first().copied()
-}
-
-#[track_caller]
-fn assert_waits(seconds: u64, headers: &[&str]) {
-    let wait = wait_after(headers);
-    assert!(wait.is_some_and(|wait| is_about(wait, seconds)), "{wait:?} after {headers:?}");
-}
-
 #[test]
 fn every_way_to_state_a_wait_is_read_by_the_servers_clock() {
     let date = &format!("date: {DATE}");
@@ -50,16 +31,16 @@ fn every_way_to_state_a_wait_is_read_by_the_servers_clock() {
 }
 
 #[test]
-fn later_of_retry_after_and_the_reset_counts_unless_that_limit_has_room() {
+fn retry_after_yields_only_to_the_plain_reset_of_a_spent_limit() {
     let date = &format!("date: {DATE}");
     assert_waits(9, &["retry-after: 9", "x-ratelimit-reset: 1767225607", date]);
     assert_waits(7, &["retry-after: 3", "x-ratelimit-reset: 1767225607", date]);
-    assert_waits(7, &["retry-after: 3", r#"ratelimit: "minute";a=0;w=7"#]);
+    assert_waits(2, &["retry-after: 2", r#"ratelimit: "h";r=0;t=3600"#]);
     assert_waits(
         3,
         &["retry-after: 3", "x-ratelimit-remaining: 40", "x-ratelimit-reset: 1767229200", date],
     );
-    assert_waits(7, &["x-ratelimit-remaining: 40", "x-ratelimit-reset: 1767225607", date]);
+    assert_waits(1, &["x-ratelimit-remaining: 40", "x-ratelimit-reset: 1767229200", date]);
 }
 
 #[test]
@@ -75,7 +56,7 @@ fn without_a_date_the_clients_own_clock_is_used() {
 }
 
 #[test]
-fn nonsense_means_plain_backoff_and_a_huge_wait_means_the_response() {
+fn nonsense_means_plain_backoff_and_a_long_wait_means_the_response() {
     for name in
         ["retry-after", "x-ratelimit-reset", "x-rate-limit-reset", "ratelimit-reset", "ratelimit"]
     {
@@ -83,7 +64,17 @@ fn nonsense_means_plain_backoff_and_a_huge_wait_means_the_response() {
             "",
             "-5",
             "+5",
-            "7.5",
+            "7.5.1",
+            "NaN",
+            "inf",
+            "-7s",
+            "18446744073709551615",
+            "999999999999999999999999999999",
+            "99999999999999999999h",
+            "17672256070000",
+            "Fri, 31 Dec 9999 23:59:59 GMT",
+            "9999-12-30T00:00:00Z",
+            "a;r=0;t=999999999999999",
             "1e3",
             "soon",
             "5 s",
@@ -100,12 +91,9 @@ fn nonsense_means_plain_backoff_and_a_huge_wait_means_the_response() {
     assert_waits(1, &["x-ratelimit-reset: 1000000000", "date: yesterday"]);
     for line in [
         "retry-after: 61",
-        "retry-after: 18446744073709551615",
-        "retry-after: 999999999999999999999999999999",
-        "retry-after: Fri, 31 Dec 9999 23:59:59 GMT",
-        "x-ratelimit-reset: 17672256070000",
-        "x-ratelimit-reset: 999999999999999999999999999999",
-        "ratelimit: a;r=0;t=999999999999999",
+        "retry-after: 60.5",
+        "x-ratelimit-reset: 30000000",
+        "ratelimit: a;r=0;t=86400",
     ] {
         assert_eq!(wait_after(&[line]), None, "{line}");
     }
@@ -114,8 +102,9 @@ fn nonsense_means_plain_backoff_and_a_huge_wait_means_the_response() {
 #[tokio::test(start_paused = true)]
 async fn even_an_endless_maximum_gives_no_endless_sleep() {
     let refuse = |_, _: &_| answer(429, &["retry-after: 18446744073709551615"]);
-    let (client, _) = client(polite().max_wait(Duration::MAX), refuse);
-    assert_eq!(timed(&client, request()).await, (429, Duration::ZERO));
+    let (client, seen) = client(polite().max_wait(Duration::MAX), refuse);
+    let (status, time) = timed(&client, request()).await;
+    assert!((status, seen.count()) == (429, 6) && time < 37 * SECOND, "{time:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,17 +128,29 @@ async fn defaults_are_five_retries_and_the_last_response_comes_back_whole() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_429_and_the_5xx_of_an_idempotent_request_are_retried() {
+async fn only_a_limit_and_the_5xx_of_an_idempotent_request_are_retried() {
     for status in 200..600 {
         for method in ["GET", "HEAD", "PUT", "DELETE", "OPTIONS", "POST", "PATCH", "CHARGE"] {
             let (client, seen) =
                 client(polite().retries(1), move |_, _| answer(status, &["retry-after: 1"]));
             assert_eq!(send(&client, request().to(&format!("{method} /"))).await.status, status);
-            let is_retried =
-                status == 429 || status >= 500 && !["POST", "PATCH", "CHARGE"].contains(&method);
+            let is_retried = [403, 429].contains(&status)
+                || status >= 500 && !["POST", "PATCH", "CHARGE"].contains(&method);
             assert_eq!(seen.count(), 1 + usize::from(is_retried), "{method} {status}");
         }
     }
+}
+
+#[test]
+fn post_is_retried_after_a_5xx_only_if_it_cannot_be_carried_out_twice() {
+    let is_retried = |request: Req, body: &'static str| {
+        let error = answer(503, &["retry-after: 1"]).map(|_| body.into());
+        wait_after_answer(error, request.to("POST /orders")).is_some()
+    };
+    assert!(is_retried(request().header("idempotency-key", "7"), ""));
+    assert!(is_retried(request(), r#"{"code":"LIMITER_UNAVAILABLE"}"#));
+    assert!(!is_retried(request(), r#"{"code":"RESPONSE_WITHHELD"}"#));
+    assert!(!is_retried(request().header("idempotency-key", ""), ""));
 }
 
 #[tokio::test(start_paused = true)]
@@ -166,6 +167,9 @@ async fn problem_that_waiting_cannot_help_is_neither_retried_nor_pauses_anything
         (r#"{"type":"/problems/usage-capped"}"#, false),
         (r#"{"title":"x", "type": "https:\/\/api.example.com\/2\/problems\/usage-capped"}"#, false),
         (r#"{"type":"urn:example:cost-exceeds-limit"}"#, false),
+        (r#"{"code":"INSUFFICIENT_CREDITS"}"#, false),
+        (r#"{"error":{"type":"insufficient_quota","code":"insufficient_quota"}}"#, false),
+        (r#"{"error":{"code":"rate_limit_exceeded","message":"not insufficient_quota"}}"#, true),
         (r#"{"type":"/problems/rate-limit-exceeded","detail":"not usage-capped"}"#, true),
         (r#"{"type":"/problems/not-usage-capped"}"#, true),
         (r#"{"type":7}"#, true),
@@ -245,7 +249,7 @@ proptest! {
     #[test]
     fn no_header_causes_a_panic_or_a_wait_past_the_maximum(
         headers in prop::collection::vec(
-            "(retry-after|date|x-ratelimit-reset|x-ratelimit-remaining|ratelimit): ([0-9]{1,22}|[ -~]{0,30}|a(;[arwt]=-?[0-9.]{1,17}){0,4})",
+            "(retry-after|date|x-ratelimit-(reset|remaining)(-after|-tokens)?|ratelimit): ([0-9.]{1,22}|([0-9.]{1,20}(h|m|s|ms)){1,3}|[0-9]{4}-01-01T00:00:[0-9]{2}Z|[ -~]{0,30}|a(;[arwt]=-?[0-9.]{1,17}){0,4})",
             0..5,
         ),
     ) {
