@@ -1,4 +1,4 @@
-//! The little of gRPC that a refusal and a verdict need, so that neither depends on tonic.
+//! The little of gRPC and Connect that a refusal and a verdict need, so that neither depends on tonic.
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -6,13 +6,19 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::{Cause, decimal::decimal};
 use crate::util::{
     header_scan,
-    time::{MILLISECOND, Micros, SECOND},
+    time::{MILLISECOND, MINUTE, Micros, SECOND},
 };
 
 pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+/// The fields of a trailers-only status.
+pub(super) const NAMES: [HeaderName; 4] = [STATUS, MESSAGE, DETAILS, PUSHBACK];
+
+/// A client with a retry policy sleeps for the whole pushback, so its caller would hang on a long one.
+const MAX_PUSHBACK: Micros = MINUTE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct GrpcCode(pub(super) u16);
@@ -27,7 +33,7 @@ impl GrpcCode {
     #[inline]
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
         static NAME: HeaderName = STATUS;
-        header_scan::first_line(headers, &NAME)?.to_str().ok()?.parse().ok().map(Self)
+        header_scan::lines(headers, &NAME).first()?.to_str().ok()?.parse().ok().map(Self)
     }
 
     /// As `google.rpc.Code` maps them.
@@ -72,17 +78,42 @@ pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
 
 /// Writes the fields of a trailers-only refusal.
 pub(super) fn write_status(headers: &mut HeaderMap, cause: Cause, wait: Option<Micros>) {
-    let wording = cause.wording();
-    let message = [wording.code, ": ", wording.detail].concat();
+    let (wording, message) = (cause.wording(), message(cause));
     let details = STANDARD_NO_PAD.encode(rpc_status(wording.grpc, &message, wait));
     let text =
         |text: String| HeaderValue::try_from(text).expect("wordings and base64 are visible ASCII");
     headers.insert(STATUS, decimal(wording.grpc.0.into()));
     headers.insert(MESSAGE, text(message));
     headers.insert(DETAILS, text(details));
-    // A negative pushback means "do not retry", which is also the truth of one too long to state.
-    let pushback = wait.and_then(|wait| i32::try_from(wait.div_ceil(MILLISECOND)).ok());
-    headers.insert(PUSHBACK, pushback.unwrap_or(-1).into());
+    // A negative pushback means "do not retry".
+    let pushback = wait.filter(|&wait| wait <= MAX_PUSHBACK && cause != Cause::UsageCap);
+    headers.insert(PUSHBACK, pushback.map_or(-1, |wait| wait.div_ceil(MILLISECOND) as i32).into());
+}
+
+/// Returns Connect's error object. Without it, a Connect client takes any 429 for an outage.
+pub(super) fn connect_error(cause: Cause, wait: Option<Micros>) -> String {
+    let code = match cause.wording().grpc {
+        GrpcCode::INVALID_ARGUMENT => "invalid_argument",
+        GrpcCode::RESOURCE_EXHAUSTED => "resource_exhausted",
+        GrpcCode::UNAVAILABLE => "unavailable",
+        _ => "internal",
+    };
+    let details = wait.map_or_else(String::new, |wait| {
+        let value = STANDARD_NO_PAD.encode(retry_info(wait));
+        format!(r#","details":[{{"type":"google.rpc.RetryInfo","value":"{value}"}}]"#)
+    });
+    format!(r#"{{"code":"{code}","message":"{}"{details}}}"#, message(cause))
+}
+
+/// Returns the frame that ends a Connect stream with `error`.
+pub(super) fn connect_end_of_stream(error: &str) -> Vec<u8> {
+    const END_OF_STREAM: u8 = 2;
+    let message = format!(r#"{{"error":{error}}}"#);
+    [&[END_OF_STREAM][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat()
+}
+
+fn message(cause: Cause) -> String {
+    [cause.wording().code, ": ", cause.wording().detail].concat()
 }
 
 /// A `google.rpc.Status`, with a `google.rpc.RetryInfo` if waiting can help.
@@ -91,11 +122,15 @@ fn rpc_status(code: GrpcCode, message: &str, wait: Option<Micros>) -> Vec<u8> {
     let Some(wait) = wait else {
         return status.0;
     };
-    let delay = Proto::new().number(1, wait / SECOND).number(2, wait % SECOND * 1_000);
-    let retry_info = Proto::new().bytes(1, &delay.0);
-    let any =
-        Proto::new().bytes(1, b"type.googleapis.com/google.rpc.RetryInfo").bytes(2, &retry_info.0);
+    let any = Proto::new()
+        .bytes(1, b"type.googleapis.com/google.rpc.RetryInfo")
+        .bytes(2, &retry_info(wait));
     status.bytes(3, &any.0).0
+}
+
+fn retry_info(wait: Micros) -> Vec<u8> {
+    let delay = Proto::new().number(1, wait / SECOND).number(2, wait % SECOND * 1_000);
+    Proto::new().bytes(1, &delay.0).0
 }
 
 /// A protobuf message, field by field.

@@ -7,6 +7,7 @@ mod grpc;
 mod headers;
 mod log;
 mod problem;
+mod protocol;
 mod refusal;
 mod report;
 mod responder;
@@ -20,9 +21,10 @@ pub use self::{
 pub(crate) use self::{
     body::{BodyGuard, Guard},
     grpc::error_trailers,
-    headers::Trio,
+    headers::{Trio, is_shared},
     log::Caller,
-    refusal::{Protocol, Rejection},
+    protocol::Protocol,
+    refusal::Rejection,
     report::Report,
     responder::{CustomHeaders, Responder},
     status::Status,

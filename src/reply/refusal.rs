@@ -4,21 +4,20 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
+    HeaderMap, HeaderValue, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 
-use super::{Cause, Report, Responder, decimal::decimal, grpc};
+use super::{Cause, Protocol, Report, Responder, decimal::decimal, grpc};
 use crate::{
     key::RequestHead,
     layer::request_id::RequestId,
     limiter::Allowance,
     reply::ResponseBody,
-    util::{
-        header_scan,
-        time::{Micros, whole_seconds},
-    },
+    util::time::{Micros, whole_seconds},
 };
+
+const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
 
 /// Why a request was refused, and when to try again.
 ///
@@ -35,6 +34,8 @@ struct Details {
     cause: Cause,
     wait: Option<Micros>,
     report: Option<Report>,
+    /// When a lock ends, as a date. A limit's reset is in its report.
+    lock_ends: Option<Micros>,
     request_id: Option<RequestId>,
     responder: Arc<Responder>,
     /// Whether a Layer sent it, so that no handler has run.
@@ -55,6 +56,7 @@ impl Refusal {
             cause,
             wait,
             report,
+            lock_ends: None,
             request_id,
             responder,
             from_layer: false,
@@ -106,6 +108,12 @@ impl Refusal {
         self
     }
 
+    /// Gives a lockout's refusal the date `now`, for the style's reset header.
+    pub(crate) fn dated(mut self, now: Micros) -> Self {
+        self.0.lock_ends = self.0.wait.map(|wait| now + wait);
+        self
+    }
+
     /// A store that cannot take a charge has nothing true to say of what remains.
     fn known_report(&self) -> Option<&Report> {
         self.0.report.as_ref().filter(|_| self.cause() != Cause::Unavailable)
@@ -122,25 +130,14 @@ impl Refusal {
     /// A Layer's answer to `request`, in the protocol that it spoke.
     pub(crate) fn answer(mut self, request: RequestHead<'_>) -> Rejection {
         self.0.from_layer = true;
-        let form = match Protocol::of(request) {
-            Protocol::Http => Form::Http,
-            Protocol::Head => Form::Head,
-            _ => Form::Grpc(Box::new(request.headers()[CONTENT_TYPE].clone())),
-        };
-        Rejection(Some((self, form)))
+        let protocol = Protocol::of(request);
+        let content_type = protocol.stream_type().map(|_| request.headers()[CONTENT_TYPE].clone());
+        Rejection(Some((self, protocol, content_type.map(Box::new))))
     }
 
     /// A Layer's answer to a request whose handler may have run.
     pub(crate) fn in_place_of_response(self, protocol: Protocol) -> Rejection {
-        let grpc = |content_type| Form::Grpc(Box::new(HeaderValue::from_static(content_type)));
-        let form = match protocol {
-            Protocol::Http => Form::Http,
-            Protocol::Head => Form::Head,
-            Protocol::Grpc => grpc("application/grpc"),
-            Protocol::GrpcWeb => grpc("application/grpc-web"),
-            Protocol::GrpcWebText => grpc("application/grpc-web-text"),
-        };
-        Rejection(Some((self, form)))
+        Rejection(Some((self, protocol, protocol.stream_type().map(Box::new))))
     }
 
     #[inline]
@@ -159,18 +156,23 @@ impl Refusal {
         response
     }
 
-    pub(crate) fn grpc_headers(&self) -> HeaderMap {
-        let mut headers = self.headers(None);
+    /// The status and metadata of a gRPC call, as trailers or as a response with no body.
+    pub(crate) fn grpc_headers(&self, content_type: Option<HeaderValue>) -> HeaderMap {
+        let mut headers = self.headers(content_type);
         grpc::write_status(&mut headers, self.cause(), self.0.wait);
         headers
     }
 
-    /// The headers that both protocols have.
+    /// The headers that all protocols have.
     fn headers(&self, content_type: Option<HeaderValue>) -> HeaderMap {
         let (responder, report) = (&self.0.responder, self.known_report());
-        let mut headers = responder
-            .headers
-            .of_refusal(report, [self.retry_after_seconds().map(decimal), content_type]);
+        let mut headers = responder.headers.of_refusal(
+            report,
+            [self.retry_after_seconds().map(decimal), content_type, Some(NO_STORE)],
+        );
+        if let Some(date) = self.0.lock_ends {
+            responder.headers.write_reset(date, &mut headers);
+        }
         if let Some(report) = report {
             responder.write_custom(report, &mut headers);
         }
@@ -178,60 +180,38 @@ impl Refusal {
     }
 }
 
-/// A Layer's refusal, which stays this small until it is sent.
-pub(crate) struct Rejection(Option<(Refusal, Form)>);
-
-enum Form {
-    Http,
-    Head,
-    /// It has the reply's content type.
-    Grpc(Box<HeaderValue>),
-}
-
-/// What a request's reply must look like, in a form that is cheap to keep.
-#[derive(Clone, Copy)]
-pub(crate) enum Protocol {
-    Http,
-    Head,
-    Grpc,
-    GrpcWeb,
-    GrpcWebText,
-}
-
-impl Protocol {
-    #[inline]
-    pub(crate) fn of(request: RequestHead<'_>) -> Self {
-        static NAME: HeaderName = CONTENT_TYPE;
-        match header_scan::first_line(request.headers(), &NAME).filter(|it| grpc::is_grpc(it)) {
-            Some(content_type) => match content_type.as_bytes().get("application/grpc".len()..) {
-                Some([b'-', _, _, _, b'-', ..]) => Self::GrpcWebText,
-                Some([b'-', ..]) => Self::GrpcWeb,
-                _ => Self::Grpc,
-            },
-            None if request.method() == Method::HEAD => Self::Head,
-            None => Self::Http,
-        }
-    }
-}
+/// A Layer's refusal, which stays this small until it is sent. A stream's has the reply's content type.
+pub(crate) struct Rejection(Option<(Refusal, Protocol, Option<Box<HeaderValue>>)>);
 
 impl Rejection {
     #[inline(never)]
     pub(crate) fn send<B>(&mut self) -> Response<ResponseBody<B>> {
-        match self.0.take().expect("polled after completion") {
-            (refusal, Form::Http) => refusal.into_http(ResponseBody::refusal),
+        let (refusal, protocol, stream_type) = self.0.take().expect("polled after completion");
+        let (cause, wait, stream_type) =
+            (refusal.cause(), refusal.0.wait, stream_type.map(|it| *it));
+        let (status, headers, body) = match protocol {
+            Protocol::Http => return refusal.into_http(ResponseBody::refusal),
             // hyper's HTTP/2 server would send the body.
-            (refusal, Form::Head) => {
+            Protocol::Head => {
                 let mut response = refusal.into_http(|body| body.len());
                 let length = *response.body();
                 response.headers_mut().insert(CONTENT_LENGTH, length.into());
-                response.map(|_| ResponseBody::default())
+                return response.map(|_| ResponseBody::default());
             }
-            (refusal, Form::Grpc(content_type)) => {
-                let mut headers = refusal.grpc_headers();
-                headers.insert(CONTENT_TYPE, *content_type);
-                refusal.into_parts(StatusCode::OK, headers, ResponseBody::default())
+            Protocol::Grpc | Protocol::GrpcWeb | Protocol::GrpcWebText => {
+                (StatusCode::OK, refusal.grpc_headers(stream_type), Bytes::new())
             }
-        }
+            Protocol::Connect => {
+                let status = cause.wording().grpc.http_status().try_into().expect("it is a status");
+                let headers = refusal.headers(Some(HeaderValue::from_static("application/json")));
+                (status, headers, grpc::connect_error(cause, wait).into())
+            }
+            Protocol::ConnectProtoStream | Protocol::ConnectJsonStream => {
+                let frame = grpc::connect_end_of_stream(&grpc::connect_error(cause, wait));
+                (StatusCode::OK, refusal.headers(stream_type), frame.into())
+            }
+        };
+        refusal.into_parts(status, headers, ResponseBody::refusal(body))
     }
 }
 
@@ -253,7 +233,7 @@ impl axum::response::IntoResponse for Refusal {
 #[cfg(feature = "tonic")]
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        Self::from_header_map(&refusal.grpc_headers()).expect("the headers have a status")
+        Self::from_header_map(&refusal.grpc_headers(None)).expect("the headers have a status")
     }
 }
 

@@ -6,7 +6,7 @@ use http::HeaderMap;
 use smallvec::SmallVec;
 
 use super::{
-    Caller, Cause, Headers, Refusal, Replies, Report,
+    Caller, Cause, Headers, Refusal, Replies, Report, is_shared,
     log::{Event, RefusalLog},
     problem::Problems,
 };
@@ -136,7 +136,7 @@ impl Responder {
         report: impl FnOnce() -> Report,
         headers: &mut HeaderMap,
     ) {
-        if self.needs_usage() {
+        if self.needs_usage() && !is_shared(headers) {
             let report = report();
             if self.headers.are_sent_on_admission() {
                 self.headers.write(&report, headers);

@@ -9,7 +9,18 @@ const MOST_TO_SCAN: usize = 16;
 pub(crate) enum Lines<'a> {
     None,
     One(&'a HeaderValue),
-    Several,
+    /// It has the first of them.
+    Several(&'a HeaderValue),
+}
+
+impl<'a> Lines<'a> {
+    #[inline]
+    pub(crate) fn first(self) -> Option<&'a HeaderValue> {
+        match self {
+            Self::None => None,
+            Self::One(line) | Self::Several(line) => Some(line),
+        }
+    }
 }
 
 #[inline(always)]
@@ -18,15 +29,6 @@ pub(crate) fn lines<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Lines<'a> 
         return look_up(headers, name);
     }
     headers.iter().find(|&(key, _)| key == name).map_or(Lines::None, |(_, line)| Lines::One(line))
-}
-
-#[inline(always)]
-pub(crate) fn first_line<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
-    match lines(headers, name) {
-        Lines::None => None,
-        Lines::One(line) => Some(line),
-        Lines::Several => headers.get(name),
-    }
 }
 
 /// [`lines`] for two names, in one pass.
@@ -61,6 +63,6 @@ fn look_up<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Lines<'a> {
     match (lines.next(), lines.next()) {
         (None, _) => Lines::None,
         (Some(line), None) => Lines::One(line),
-        (Some(_), Some(_)) => Lines::Several,
+        (Some(line), Some(_)) => Lines::Several(line),
     }
 }

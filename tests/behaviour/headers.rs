@@ -104,7 +104,7 @@ fn each_style_sends_its_own_headers_always_or_on_refusals() {
             [(); 2].map(|()| {
                 let mut sent: Vec<_> =
                     api.ask(keyed("a")).head.headers.keys().map(ToString::to_string).collect();
-                sent.retain(|name| name != "content-type");
+                sent.retain(|name| name != "content-type" && name != "cache-control");
                 sent.sort_by_key(|name| (name == "retry-after", name.clone()));
                 sent
             })
@@ -112,7 +112,29 @@ fn each_style_sends_its_own_headers_always_or_on_refusals() {
         let refused = [names, &["retry-after"]].concat();
         assert_eq!(sent(style), [names, &refused]);
         assert_eq!(sent(style.on_refusals_only()), [&[][..], &refused]);
-        assert_eq!(style.names(), [&refused[..], &["x-request-id"]].concat());
+        let grpc =
+            ["grpc-status", "grpc-message", "grpc-status-details-bin", "grpc-retry-pushback-ms"];
+        assert_eq!(style.names(), [&refused[..], &["x-request-id"], &grpc].concat());
+    }
+}
+
+#[test]
+fn lockout_can_send_a_styles_reset_and_nothing_else() {
+    for (style, name) in [
+        (Headers::none(), None),
+        (Headers::ietf(), None),
+        (Headers::default(), Some("x-ratelimit-reset")),
+        (Headers::hyphenated(), Some("x-rate-limit-reset")),
+    ] {
+        let clock = ManualClock::new();
+        let api = lockout(&clock, 1).headers(style).build().unwrap().layer(Api::default());
+        assert!(api.ask(keyed("wrong")).head.headers.is_empty());
+        clock.advance(100 * SECOND);
+        let reply = api.ask(keyed("a"));
+        let sent =
+            reply.head.headers.keys().map(|it| it.as_str()).filter(|it| it.contains("limit"));
+        assert_eq!(sent.collect::<Vec<_>>(), name.as_slice());
+        assert_eq!(name.and_then(|name| reply.number(name)), name.and(Some(START + 300)));
     }
 }
 

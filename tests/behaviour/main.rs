@@ -1,5 +1,6 @@
 //! What users may rely on, tested through the public API. One binary, so that it links once.
 
+mod caching;
 #[cfg(feature = "client")]
 mod client;
 mod client_ip;

@@ -4,13 +4,13 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body::Body;
 use http_body_util::Full;
-use serde_json::json;
+use serde_json::{Value, json};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
-use tower::{Layer, ServiceExt};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::{
-    Cause, Key, ManualClock, RateLimitBuilder, Refusal, Replies, RequestIdLayer, ResponseBody,
-    SlidingWindow,
+    Cause, Concurrency, Credits, Key, Limit, ManualClock, MemoryStore, RateLimitBuilder, Refusal,
+    Replies, RequestIdLayer, ResponseBody, SlidingWindow, UsageCap,
 };
 
 use crate::support::*;
@@ -115,7 +115,6 @@ fn grpc_and_grpc_web_get_a_trailers_only_status() {
             refusal(once_for(Key::global()), request().header("content-type", content_type));
         assert_eq!((reply.status, reply.header("content-type")), (200, Some(content_type)));
         assert!(reply.body.is_empty() && reply.trailers.is_none());
-        assert_eq!(reply.header("grpc-retry-pushback-ms"), Some("3600000"));
 
         let status = Status::from_header_map(&reply.head.headers).unwrap();
         assert_eq!(status.code(), Code::ResourceExhausted);
@@ -130,18 +129,111 @@ fn grpc_and_grpc_web_get_a_trailers_only_status() {
 }
 
 #[test]
-fn grpc_pushback_says_not_to_retry_when_the_wait_is_endless_or_too_long_to_state() {
-    let month = 30 * 24 * HOUR;
-    for (count, delay) in [(0, None), (1, Some(month))] {
-        let limits = limits(&ManualClock::new(), SlidingWindow::new(count, month));
-        let reply = refusal(limits, request().header("content-type", "application/grpc"));
-        assert_eq!(reply.header("grpc-retry-pushback-ms"), Some("-1"));
+fn grpc_pushback_says_not_to_retry_a_cap_or_a_long_wait() {
+    let cases: [(Limit, _, _); 4] = [
+        (SlidingWindow::new(1, MINUTE).into(), "60000", Some(MINUTE)),
+        (SlidingWindow::new(1, HOUR).into(), "-1", Some(HOUR)),
+        (SlidingWindow::new(0, MINUTE).into(), "-1", None),
+        (UsageCap::daily(1).into(), "-1", Some(SECOND)),
+    ];
+    for (limit, pushback, delay) in cases {
+        let clock = ManualClock::new();
+        clock.advance(DAY - SECOND);
+        let reply =
+            refusal(limits(&clock, limit), request().header("content-type", "application/grpc"));
+        assert_eq!(reply.header("grpc-retry-pushback-ms"), Some(pushback));
         let status = Status::from_header_map(&reply.head.headers).unwrap();
         assert_eq!(
             status.check_error_details().unwrap().retry_info().and_then(|info| info.retry_delay),
             delay
         );
     }
+}
+
+#[test]
+fn connect_gets_its_own_error_in_a_call_and_in_a_stream() {
+    let capped = |request| refusal(limits(&ManualClock::new(), UsageCap::daily(1)), request);
+    let error = json!({
+        "code": "resource_exhausted",
+        "message": "USAGE_CAPPED: This request would pass the usage cap for the current period.",
+        // It is a `RetryInfo` of 86,400 seconds.
+        "details": [{ "type": "google.rpc.RetryInfo", "value": "CgYIgKMFEAA" }],
+    });
+    for call in [
+        request().to("POST /a.B/C").header("connect-protocol-version", "1"),
+        request().to("GET /a.B/C?encoding=json&connect=v1"),
+    ] {
+        let reply = capped(call);
+        assert_eq!((reply.status, reply.header("content-type")), (429, Some("application/json")));
+        assert_eq!(reply.json(), error);
+    }
+    for content_type in ["application/connect+proto", "application/connect+json"] {
+        let reply = capped(request().to("POST /a.B/C").header("content-type", content_type));
+        assert_eq!((reply.status, reply.header("content-type")), (200, Some(content_type)));
+        let (head, message) = reply.body.split_at(5);
+        assert_eq!(head, [&[2][..], &(message.len() as u32).to_be_bytes()].concat());
+        assert_eq!(serde_json::from_slice::<Value>(message).unwrap(), json!({ "error": error }));
+    }
+}
+
+/// One real refusal for each cause.
+fn every_refusal() -> Vec<Reply> {
+    let clock = ManualClock::new();
+    let locked = lockout(&clock, 1).build().unwrap().layer(Api::default());
+    locked.ask(keyed("wrong"));
+    let named = RequestIdLayer::new().layer(limited(once_for(Key::global())));
+    named.ask(request());
+    let busy = limited(limits(&clock, Concurrency::new(1)));
+    let _held = at_once(busy.clone().oneshot(request()));
+    let full = limited(limits(&clock, UsageCap::daily(5)).store(MemoryStore::new().max_keys(64)));
+    let unavailable =
+        (0..1_000).map(|key| full.ask(keyed(key.to_string()))).find(|it| it.status == 503);
+    let routed = limited(once_for(Key::route_in(["/users/{id}", "/users/me"])));
+    let guard = lockout(&clock, 1).build().unwrap();
+    let meanwhile = guard.layer(Api::default());
+    let withholding = guard.layer(service_fn(move |request: Req| {
+        meanwhile.ask(keyed("wrong"));
+        Api::default().oneshot(request)
+    }));
+    vec![
+        named.ask(request()),
+        locked.ask(keyed("a")),
+        busy.ask(request()),
+        refusal(limits(&clock, UsageCap::daily(1)), request()),
+        refusal(limits(&clock, Credits::new()), request()),
+        unavailable.unwrap(),
+        refusal(limits(&clock, SlidingWindow::new(0, HOUR)), request()),
+        refusal(once_for(Key::header("x-api-key")), keyed("a").header("x-api-key", "b")),
+        refusal(once_for(Key::extension(|id: &u64| (*id).into())), request()),
+        withholding.ask(request()),
+        routed.ask(request().to("GET /users/%6De")),
+    ]
+}
+
+#[test]
+fn schema_in_the_manual_fits_every_refusal_and_nothing_looser() {
+    let schema: Value =
+        serde_json::from_str(include_str!("../../docs/refusal.schema.json")).unwrap();
+    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    compiler.enable_format_assertions();
+    compiler.add_resource("urn:refusal", schema.clone()).unwrap();
+    let index = compiler.compile("urn:refusal", &mut schemas).unwrap();
+
+    let mut codes = Vec::new();
+    for document in every_refusal().iter().map(Reply::json) {
+        schemas.validate(&document, index).unwrap_or_else(|error| panic!("{error:#}"));
+        for field in document.as_object().unwrap().keys() {
+            let mut wrong = document.clone();
+            wrong[field] = json!([]);
+            assert!(
+                schemas.validate(&wrong, index).is_err(),
+                "the schema does not describe {field}"
+            );
+        }
+        codes.push(document["code"].clone());
+    }
+    codes.dedup();
+    assert_eq!(json!(codes), schema["properties"]["code"]["enum"]);
 }
 
 #[test]

@@ -174,7 +174,8 @@ impl Lockout {
 
     fn refuse(&self, Barred { cause, wait }: Barred, caller: Caller) -> Refusal {
         self.decisions.refused.increment(1);
-        self.responder.refuse(cause, Some(wait), caller, self.locks.now().tick)
+        let now = self.locks.now();
+        self.responder.refuse(cause, Some(wait), caller, now.tick).dated(now.unix)
     }
 
     /// A proxy that names no clients turns the lockout off. Its health checks have no credential.

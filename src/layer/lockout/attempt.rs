@@ -219,7 +219,7 @@ impl BodyGuard for Stream {
             None => Outcome::Other,
         };
         let refusal = self.attempt.settle(outcome, false).err();
-        refusal.filter(|_| !was_answered).map(|refusal| refusal.grpc_headers())
+        refusal.filter(|_| !was_answered).map(|refusal| refusal.grpc_headers(None))
     }
 }
 

@@ -33,6 +33,7 @@ pub struct LockoutBuilder {
     predicates: Predicates,
     is_shadow: bool,
     exemptions: Exemptions,
+    headers: Headers,
     replies: Replies,
     store_config: StoreConfig,
 }
@@ -49,6 +50,7 @@ impl LockoutBuilder {
             predicates: Predicates::default(),
             is_shadow: false,
             exemptions: Exemptions::default(),
+            headers: Headers::none(),
             replies: Replies::default(),
             store_config: StoreConfig::default(),
         }
@@ -133,6 +135,14 @@ impl LockoutBuilder {
         self
     }
 
+    /// Adds the style's reset header to refusals, for clients that ignore `Retry-After`, such as tweepy.
+    ///
+    /// The limit and what remains are never sent, since the threshold is secret. The IETF style has no
+    /// reset header of its own, and adds nothing.
+    pub fn headers(self, headers: Headers) -> Self {
+        Self { headers, ..self }
+    }
+
     /// Changes the status or body of refusals.
     pub fn replies(self, replies: Replies) -> Self {
         Self { replies, ..self }
@@ -163,8 +173,7 @@ impl LockoutBuilder {
         let rule = |scope| FailureRule::new(scope, self.failures, self.cooldown, self.cap);
         let locks = Locks::new(self.store_config, rule, resolver.ipv6_prefix, self.is_shadow)?;
         let decisions = Decisions::new(name.as_deref(), "lockout");
-        let responder =
-            Responder::new(name, Headers::none(), CustomHeaders::default(), self.replies)?;
+        let responder = Responder::new(name, self.headers, CustomHeaders::default(), self.replies)?;
         let auth_time = checked_period("auth_time", self.auth_time)?;
         let credential = self.credential?;
         let is_login = matches!(credential, Credential::Unseen);

@@ -105,12 +105,14 @@ impl GuessReader {
     fn read_usual(&self, request: RequestHead<'_>) -> (Kind, u64) {
         let hash = |header: usize, lines| match lines {
             Lines::One(line) => self.headers[header].hash(line.as_bytes()),
-            Lines::None | Lines::Several => 0,
+            Lines::None | Lines::Several(_) => 0,
         };
         let [first, second] = &USUAL_HEADERS;
         match header_scan::lines_of_both(request.headers(), first, second) {
             (Lines::None, Lines::None) => self.read_the_rest(request),
-            (Lines::Several, _) | (_, Lines::Several) => self.read_every_line(request.headers()),
+            (Lines::Several(_), _) | (_, Lines::Several(_)) => {
+                self.read_every_line(request.headers())
+            }
             (first, second) => (Kind::Credential, hash(0, first) ^ hash(1, second)),
         }
     }

@@ -6,7 +6,7 @@ use super::admit::Decided;
 use crate::{
     layer::future::{OnResponse, Step},
     limiter::{Admitted, Ending, OpenLedger},
-    reply::{BodyGuard, Guard, Refusal, Rejection, Status, Trio},
+    reply::{BodyGuard, Guard, Refusal, Rejection, Status, Trio, is_shared},
 };
 
 /// A request that has been charged and let in.
@@ -40,7 +40,9 @@ impl OnResponse for Charged {
         let refusal = response.extensions().get::<Refusal>();
         let is_from_layer = refusal.is_some_and(Refusal::is_from_layer);
         if let (Admitted::Final { .. }, None) = (&self.admitted, refusal) {
-            self.trio.inspect(|trio| trio.write(response.headers_mut()));
+            if let Some(trio) = self.trio.filter(|_| !is_shared(response.headers())) {
+                trio.write(response.headers_mut());
+            }
             return Ok(None);
         }
         let Some(ledger) = self.admitted.into_ledger() else {

@@ -1,21 +1,24 @@
 //! The headers that tell a caller where it stands.
 
+mod caching;
 mod ietf;
 mod trio;
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
-    header::{CONTENT_TYPE, RETRY_AFTER},
+    header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
 
+pub(crate) use self::caching::is_shared;
 pub(crate) use self::trio::Trio;
-use super::Report;
+use super::{Report, grpc};
 use crate::{
     layer::request_id::X_REQUEST_ID,
     store::types::{Decision, Rule},
+    util::time::{Micros, whole_seconds},
 };
 
-static REFUSAL_NAMES: [HeaderName; 2] = [RETRY_AFTER, CONTENT_TYPE];
+static REFUSAL_NAMES: [HeaderName; 3] = [RETRY_AFTER, CONTENT_TYPE, CACHE_CONTROL];
 
 /// Which rate-limit headers to send, and when. Refusals have `Retry-After` whatever is chosen.
 ///
@@ -28,6 +31,8 @@ static REFUSAL_NAMES: [HeaderName; 2] = [RETRY_AFTER, CONTENT_TYPE];
 /// Of several limits, or several Layers with the same style, the tightest is reported. On a
 /// refusal, it is the one that refused. A plan with limits in several units reports only one unit:
 /// requests, or if no limit counts those, that of its first limit.
+///
+/// A response that a shared cache may reuse, such as one with `Cache-Control: public`, gets none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Headers {
@@ -66,8 +71,8 @@ impl Headers {
         Self { refusals_only: true, ..self }
     }
 
-    /// This style's headers, `Retry-After` and `X-Request-Id`: what CORS must expose for a
-    /// browser's scripts to read them.
+    /// This style's headers, `Retry-After`, `X-Request-Id` and the fields of a gRPC status: what CORS
+    /// must expose for a browser's scripts to read them.
     pub fn names(self) -> Vec<HeaderName> {
         let style: &[HeaderName] = match self.style {
             Style::Joined => &trio::JOINED.trio,
@@ -75,7 +80,7 @@ impl Headers {
             Style::Ietf => &[ietf::RATE_LIMIT, ietf::POLICY],
             Style::None => &[],
         };
-        [style, &[RETRY_AFTER, X_REQUEST_ID]].concat()
+        [style, &[RETRY_AFTER, X_REQUEST_ID], &grpc::NAMES].concat()
     }
 
     #[inline]
@@ -95,9 +100,14 @@ impl Headers {
 
     #[inline]
     fn trio(self, rules: &[Rule], decision: &Decision) -> Option<Trio> {
+        Trio::new(self.trio_names()?, rules, decision)
+    }
+
+    #[inline]
+    fn trio_names(self) -> Option<&'static trio::Names> {
         match self.style {
-            Style::Joined => Trio::new(&trio::JOINED, rules, decision),
-            Style::Hyphenated => Trio::new(&trio::HYPHENATED, rules, decision),
+            Style::Joined => Some(&trio::JOINED),
+            Style::Hyphenated => Some(&trio::HYPHENATED),
             Style::Ietf | Style::None => None,
         }
     }
@@ -111,25 +121,32 @@ impl Headers {
         }
     }
 
+    /// Writes only the reset header, in the styles that have one.
+    pub(super) fn write_reset(self, date: Micros, headers: &mut HeaderMap) {
+        if let Some(names) = self.trio_names() {
+            headers.insert(&names.trio[2], whole_seconds(date).into());
+        }
+    }
+
     pub(super) fn write_policies(self, report: &Report, headers: &mut HeaderMap) {
         if self.is_ietf() {
             ietf::write_policies(headers, report, false);
         }
     }
 
-    /// Makes a refusal's headers. `others` are its `Retry-After` and `Content-Type`.
+    /// Makes a refusal's headers. `others` are its `Retry-After`, `Content-Type` and `Cache-Control`.
     #[inline]
     pub(super) fn of_refusal(
         self,
         report: Option<&Report>,
-        mut others: [Option<HeaderValue>; 2],
+        mut others: [Option<HeaderValue>; 3],
     ) -> HeaderMap {
         let trio = report.and_then(|report| self.trio(&report.rules, &report.decision));
         if let Some(headers) = trio.and_then(|trio| trio.fill_form(&mut others)) {
             return headers;
         }
         // This has room for a gRPC status.
-        let mut headers = HeaderMap::with_capacity(9);
+        let mut headers = HeaderMap::with_capacity(10);
         report.inspect(|report| self.write(report, &mut headers));
         let others = REFUSAL_NAMES.iter().cloned().zip(others);
         headers.extend(others.filter_map(|(name, value)| Some((name, value?))));

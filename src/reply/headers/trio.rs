@@ -82,7 +82,7 @@ impl Trio {
 
     /// A refusal's headers, if this and the `others` have all of the form's.
     #[inline]
-    pub(super) fn fill_form(&self, others: &mut [Option<HeaderValue>; 2]) -> Option<HeaderMap> {
+    pub(super) fn fill_form(&self, others: &mut [Option<HeaderValue>; 3]) -> Option<HeaderMap> {
         let reset = self.reset.filter(|_| others.iter().all(Option::is_some))?;
         let Form { blank, order } = self.names.form.get_or_init(|| Form::new(self.names));
         let mut headers = blank.clone();

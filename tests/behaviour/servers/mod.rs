@@ -9,6 +9,8 @@ mod handle_in_axum;
 mod hyper_server;
 #[cfg(all(feature = "axum", feature = "persist"))]
 pub(crate) mod metered_api;
+#[cfg(all(feature = "axum", feature = "tonic", unix))]
+mod other_programs;
 #[cfg(feature = "axum")]
 mod token_stream;
 #[cfg(feature = "tonic")]
