@@ -70,9 +70,9 @@ impl Problem {
     /// Reads a problem document, or an `error` object in the manner of OpenAI's.
     pub(super) fn of(body: &[u8]) -> Self {
         let body = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
+        let error = &body["error"];
         let has_code = |code: &str| {
-            let fields =
-                [&body["type"], &body["code"], &body["error"]["type"], &body["error"]["code"]];
+            let fields = [&body["type"], &body["code"], error, &error["type"], &error["code"]];
             let mut names = fields
                 .into_iter()
                 .filter_map(|it| it.as_str()?.rsplit(['/', '#', ':', '=']).next());

@@ -80,7 +80,12 @@ impl UsageCap {
             (false, Some(_)) => return invalid_day("a daily cap has none".into()),
         };
         let time_zone = self.time_zone.as_ref().map_or(Ok(TimeZone::UTC), |name| {
-            DateTimeParser::new().parse_time_zone(name).map_err(|_| {
+            // POSIX reads `UTC+2` as two hours behind UTC, and people as two hours ahead.
+            let is_ambiguous = name.split_once(['+', '-']).is_some_and(|(base, offset)| {
+                ["UTC", "GMT"].iter().any(|it| it.eq_ignore_ascii_case(base)) && offset != "0"
+            });
+            let zone = DateTimeParser::new().parse_time_zone(name).ok();
+            zone.filter(|_| !is_ambiguous).ok_or_else(|| {
                 let problem =
                     format!("{name:?} is not a name like Europe/Paris or an offset like +09:00");
                 BuildError::new("UsageCap::time_zone", problem)

@@ -274,6 +274,8 @@ fn mistake_in_a_limit_is_told_with_its_line_and_cause() {
         ("kind = 'fixed-window', count = 1, per = '0s'", "longer than zero"),
         ("kind = 'fixed-window', count = 1, per = '400d'", "366 days"),
         ("kind = 'daily-cap', count = 1, time_zone = 'Mars'", "Europe/Paris"),
+        ("kind = 'daily-cap', count = 1, time_zone = 'UTC+2'", "+09:00"),
+        ("kind = 'daily-cap', count = 1, time_zone = 'gmt-05:30'", "+09:00"),
         ("kind = 'credits', name = 'a b'", "limit name"),
         ("kind = 'credits', refund_on = ['3xx']", r#""4xx" or "5xx""#),
         ("kind = 'credits', refund_on = [5]", "not an HTTP status"),

@@ -167,6 +167,7 @@ async fn problem_that_waiting_cannot_help_is_neither_retried_nor_pauses_anything
         (r#"{"type":"/problems/usage-capped"}"#, false),
         (r#"{"title":"x", "type": "https:\/\/api.example.com\/2\/problems\/usage-capped"}"#, false),
         (r#"{"type":"urn:example:cost-exceeds-limit"}"#, false),
+        (r#"{"error":"insufficient_quota"}"#, false),
         (r#"{"code":"INSUFFICIENT_CREDITS"}"#, false),
         (r#"{"error":{"type":"insufficient_quota","code":"insufficient_quota"}}"#, false),
         (r#"{"error":{"code":"rate_limit_exceeded","message":"not insufficient_quota"}}"#, true),
