@@ -1,32 +1,69 @@
 //! Work that no implementation of the same promises can leave out, timed beside the peer.
 
-use std::{cell::RefCell, hint::black_box};
+use std::sync::Arc;
 
 use axum::body::Body;
-use http::{HeaderName, HeaderValue, Response};
+use hashbrown::HashTable;
+use http::{HeaderName, HeaderValue, Request, Response};
 use parking_lot::Mutex;
 use siphasher::sip128::SipHasher13;
-use tower::util::MapResponseLayer;
+use tower::util::{MapRequestLayer, MapResponseLayer};
 
 use crate::{
-    Row, alone,
-    harness::{Callers, Contender},
+    Row, admitted,
+    harness::{API_KEY, Callers, Contender},
+    hosts::{Host, around},
 };
 
-/// Reading the clock, hashing the key so that no collision can be crafted, taking a lock and writing
-/// one place in a table. There is no search and no arithmetic.
-pub(crate) fn check(callers: &Callers) -> Row {
-    let (clock, hasher) = (quanta::Clock::new(), SipHasher13::new_with_key(&rand::random()));
-    let (locks, table) =
-        ([const { Mutex::<()>::new(()) }; 256], RefCell::new(vec![[0_u64; 4]; 1 << 14]));
-    let ours = Contender::handle(callers, move |key| {
-        let (now, (high, low)) = (clock.raw(), hasher.hash(key.as_bytes()).as_u64());
-        let _guard = locks[high as usize % locks.len()].lock();
-        let entry = &mut table.borrow_mut()[low as usize % (1 << 14)];
-        *entry = [high, low, now, black_box(entry[3]) + 1];
+/// Reads the clock, hashes a key so that no collision can be crafted, and writes the key's entry under
+/// a lock. There is no arithmetic, no policy, no refusal and no bound on memory.
+struct Floor {
+    clock: quanta::Clock,
+    hasher: SipHasher13,
+    shards: [Mutex<HashTable<[u64; 4]>>; 256],
+}
+
+impl Floor {
+    fn new() -> Self {
+        let hasher = SipHasher13::new_with_key(&rand::random());
+        Self {
+            clock: quanta::Clock::new(),
+            hasher,
+            shards: std::array::from_fn(|_| Mutex::default()),
+        }
+    }
+
+    #[inline]
+    fn count(&self, key: &[u8]) -> bool {
+        let (now, (high, low)) = (self.clock.raw(), self.hasher.hash(key).as_u64());
+        let mut table = self.shards[high as usize % self.shards.len()].lock();
+        let entry = table.entry(low, |entry| entry[..2] == [high, low], |entry| entry[1]);
+        let entry = entry.or_insert([high, low, 0, 0]).into_mut();
+        (entry[2], entry[3]) = (now, entry[3] + 1);
         true
+    }
+}
+
+pub(crate) fn check(callers: &Callers) -> Row {
+    let floor = Floor::new();
+    Row {
+        ours: Contender::handle(callers, move |key| floor.count(key.as_bytes())),
+        ..crate::handle(callers)
+    }
+}
+
+/// It has no future and no body of its own, so it could not refuse or give a charge back.
+pub(crate) fn layer(callers: &Callers) -> Row {
+    let floor = Arc::new(Floor::new());
+    let layer = MapRequestLayer::new(move |request: Request<Body>| {
+        let key = request.headers().iter().find(|(name, _)| **name == API_KEY);
+        assert!(key.is_some_and(|(_, key)| floor.count(key.as_bytes())));
+        request
     });
-    Row { ours, ..crate::handle(callers) }
+    Row {
+        ours: around!(Host::Bare, layer, callers, admitted(0)),
+        ..crate::bucket(callers, Host::Bare)
+    }
 }
 
 /// Inserting three headers whose values are ready made.
@@ -42,5 +79,9 @@ pub(crate) fn headers(callers: &Callers) -> Row {
         }
         response
     };
-    alone(MapResponseLayer::new(insert), callers, 3)
+    Row::alone(
+        around!(Host::Bare, MapResponseLayer::new(insert), callers, admitted(3)),
+        callers,
+        Host::Bare,
+    )
 }

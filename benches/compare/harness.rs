@@ -23,28 +23,47 @@ const ORDINARY_HEADERS: [(HeaderName, &str); 4] = [
     (header::ACCEPT_ENCODING, "gzip"),
 ];
 
-const ROUNDS: usize = 41;
+const ROUNDS: usize = 31;
 /// Requests are made outside the timing, few enough at a time to stay in the cache.
 const BATCH: usize = 100;
 const CALLS_PER_ROUND: usize = 20_000;
 
+/// How a call is timed. The compiler removes different copies in each way, so a row reports the worse.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Way {
+    /// Requests with five headers are made beforehand, and the service behind the Layer is [`Bare`].
+    Prepared,
+    /// A request with one header is made in the timed loop, and the service is a [`handler`].
+    Inline,
+}
+
 /// The callers of one workload. They call in a random order that is the same for every contender.
 #[derive(Clone)]
 pub(crate) struct Callers {
+    pub(crate) way: Way,
     count: u32,
     key_len: usize,
     seed: u64,
+    is_grpc: bool,
     /// Adds whatever else a caller's requests have.
     dress: fn(&mut Request<Body>, u32),
 }
 
 impl Callers {
-    pub(crate) fn new(count: u32, key_len: usize) -> Self {
-        Self { count, key_len, seed: 1, dress: |_, _| {} }
+    pub(crate) fn new(way: Way) -> Self {
+        Self { way, count: 10_000, key_len: 40, seed: 1, is_grpc: false, dress: |_, _| {} }
+    }
+
+    pub(crate) fn sized(&self, count: u32, key_len: usize) -> Self {
+        Self { count, key_len, ..self.clone() }
     }
 
     pub(crate) fn dressed(&self, dress: fn(&mut Request<Body>, u32)) -> Self {
         Self { dress, ..self.clone() }
+    }
+
+    pub(crate) fn of_grpc(&self) -> Self {
+        Self { is_grpc: true, ..self.clone() }
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = String> {
@@ -60,22 +79,46 @@ impl Callers {
         "k".repeat(self.key_len - 8) + &format!("{:08x}", caller.wrapping_mul(2_654_435_761))
     }
 
-    fn request(&self, caller: u32) -> Request<Body> {
+    /// The value is cloned so that it is shared, as hyper's values are slices of its read buffer.
+    fn key_header(&self, caller: u32) -> (HeaderValue, u32) {
+        (HeaderValue::from_str(&self.key(caller)).unwrap().clone(), caller)
+    }
+
+    fn request(&self, (key, caller): (HeaderValue, u32)) -> Request<Body> {
         let mut request = Request::new(Body::empty());
-        for (name, value) in ORDINARY_HEADERS {
-            request.headers_mut().insert(name, HeaderValue::from_static(value));
+        if self.way == Way::Prepared {
+            for (name, value) in ORDINARY_HEADERS {
+                request.headers_mut().insert(name, HeaderValue::from_static(value));
+            }
         }
-        // Cloned so that it is shared, as hyper's values are slices of its read buffer.
-        let key = HeaderValue::from_str(&self.key(caller)).unwrap();
-        request.headers_mut().insert(API_KEY, key.clone());
-        let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + caller), 4_100));
-        request.extensions_mut().insert(ConnectInfo(peer));
+        request.headers_mut().insert(API_KEY, key);
+        if self.is_grpc {
+            let content_type = HeaderValue::from_static("application/grpc");
+            request.headers_mut().insert(header::CONTENT_TYPE, content_type);
+        }
         (self.dress)(&mut request, caller);
         request
     }
 }
 
-/// The service behind every Layer.
+/// Gives each caller an address of its own.
+pub(crate) fn add_peer(request: &mut Request<Body>, caller: u32) {
+    let peer = SocketAddr::from((Ipv4Addr::from_bits(0x0b00_0000 + caller), 4_100));
+    request.extensions_mut().insert(ConnectInfo(peer));
+}
+
+/// A service as users write them, whose response has a header.
+pub(crate) fn handler()
+-> impl Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone {
+    tower::service_fn(async |request: Request<Body>| {
+        drop(black_box(request));
+        let mut response = Response::new(Body::empty());
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        Ok(response)
+    })
+}
+
+/// The least that a service can do.
 #[derive(Clone)]
 pub(crate) struct Bare;
 
@@ -99,6 +142,8 @@ impl Service<Request<Body>> for Bare {
 pub(crate) struct Expect {
     pub(crate) status: StatusCode,
     pub(crate) headers: usize,
+    /// Whether the request reaches the service.
+    pub(crate) is_served: bool,
 }
 
 /// Makes so many calls, and says how long they took.
@@ -131,12 +176,20 @@ impl Contender {
             (response.status(), response.headers().len())
         };
         // Every key is known, and any allowance of one is spent, before timing starts.
-        (0..callers.count).for_each(|caller| _ = call(callers.request(caller)));
-        Self::in_batches(callers, Callers::request, move |batch| {
-            for request in batch.drain(..) {
-                assert_eq!(call(request), (expect.status, expect.headers));
+        let prepare = |callers: &Callers, caller| callers.request(callers.key_header(caller));
+        (0..callers.count).for_each(|caller| _ = call(prepare(callers, caller)));
+        let mut check = move |request| assert_eq!(call(request), (expect.status, expect.headers));
+        match callers.way {
+            Way::Prepared => Self::in_batches(callers, prepare, move |batch| {
+                batch.drain(..).for_each(&mut check)
+            }),
+            Way::Inline => {
+                let own = callers.clone();
+                Self::in_batches(callers, Callers::key_header, move |batch| {
+                    batch.drain(..).for_each(|key| check(own.request(key)));
+                })
             }
-        })
+        }
     }
 
     /// `check` says whether a key was admitted, and it must always be.

@@ -2,16 +2,9 @@
 
 use std::convert::Infallible;
 
-use axum::{
-    Router,
-    body::Body,
-    response::IntoResponse,
-    routing::{Route, any},
-};
-use http::{HeaderValue, Request, Response, header::CONTENT_TYPE};
-use tower::{Layer, Service, ServiceExt, layer::util::Identity};
-
-use crate::harness::{Bare, Callers, Contender, Expect};
+use axum::{Router, body::Body, routing::any};
+use http::{Request, Response};
+use tower::ServiceExt;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Host {
@@ -22,54 +15,43 @@ pub(crate) enum Host {
 
 type Routes = tower::util::BoxCloneSyncService<Request<Body>, Response<Body>, Infallible>;
 
-impl Host {
-    pub(crate) fn baseline(self, callers: &Callers) -> Option<Contender> {
-        Some(self.around(Identity::new(), callers, crate::admitted(0)))
-    }
+/// Makes a contender of a Layer in a host. `expect` counts only the Layer's own headers.
+///
+/// It is a macro since a function could not name the types of the services.
+macro_rules! around {
+    ($host:expr, $layer:expr, $callers:expr, $expect:expr $(,)?) => {{
+        use tower::{Layer, ServiceExt};
+        use $crate::{
+            harness::{Bare, Contender, Expect, Way, handler},
+            hosts::{Host, tonic_routes},
+        };
 
-    /// `expect` counts only the Layer's own headers.
-    pub(crate) fn around<L, A, B, C>(self, layer: L, callers: &Callers, expect: Expect) -> Contender
-    where
-        L: Layer<Bare, Service: Service<Request<Body>, Response = Response<A>, Error = Infallible>>,
-        L: Layer<
-                Route,
-                Service: Service<Request<Body>, Response = B, Error = Infallible, Future: Send>
-                             + Clone
-                             + Send
-                             + Sync,
-            >,
-        L: Layer<
-                Routes,
-                Service: Service<Request<Body>, Response = Response<C>, Error = Infallible> + Clone,
-            >,
-        L: Clone + Send + Sync + 'static,
-        B: IntoResponse + 'static,
-    {
+        let (layer, callers, expect) = ($layer, $callers, $expect);
         let with_more = |headers| Expect { headers: expect.headers + headers, ..expect };
-        match self {
-            Self::Bare => Contender::service(layer.layer(Bare), callers, expect),
+        let served = usize::from(expect.is_served);
+        match ($host, callers.way) {
+            (Host::Bare, Way::Prepared) => Contender::service(layer.layer(Bare), callers, expect),
+            (Host::Bare, Way::Inline) => {
+                Contender::service(layer.layer(handler()), callers, with_more(served))
+            }
             // This builds the stack once, as `into_make_service` does. axum adds `Content-Length`.
-            Self::Axum => {
-                let router = Router::new().route("/", any(async || ())).layer(layer);
-                Contender::service(router.with_state(()), callers, with_more(1))
+            (Host::Axum, _) => {
+                let router = axum::Router::new().route("/", axum::routing::any(async || ()));
+                Contender::service(router.layer(layer).with_state(()), callers, with_more(1))
             }
             // As tonic's server does, this clones the stack for each call.
-            Self::Tonic => {
+            (Host::Tonic, _) => {
                 let stack = layer.layer(tonic_routes());
                 let service = tower::service_fn(move |request| stack.clone().oneshot(request));
-                let callers = callers.dressed(|request, _| {
-                    request
-                        .headers_mut()
-                        .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-                });
-                Contender::service(service, &callers, with_more(3))
+                Contender::service(service, &callers.of_grpc(), with_more(3))
             }
         }
-    }
+    }};
 }
+pub(crate) use around;
 
 /// They answer OK with the least work of their own.
-fn tonic_routes() -> Routes {
+pub(crate) fn tonic_routes() -> Routes {
     let ok = any(async || tonic::Status::ok("").into_http::<Body>());
     let routes = tonic::service::Routes::from(Router::new().route("/", ok)).prepare();
     Routes::new(ServiceExt::<Request<Body>>::map_response(routes, |response: Response<_>| {

@@ -1,12 +1,12 @@
 //! Overrides, the policy file, metrics and the client. No peer has these.
 
-use tower::Layer;
 use tower_quota::{Headers, Key, Plan, Policy, RateLimitLayer};
 
 use crate::{
-    PLENTY, Row, admitted, bare,
-    harness::{API_KEY, Bare, Callers, Contender},
-    our_bucket,
+    PLENTY, Row, baseline,
+    harness::{API_KEY, Callers, Contender},
+    hosts::Host,
+    our_bucket, ours,
 };
 
 fn layer(policy: Policy) -> RateLimitLayer {
@@ -20,7 +20,7 @@ fn with_overrides(accounts: impl Iterator<Item = String>, callers: &Callers) -> 
         policy.override_count(account, "bucket-3600s", u64::from(PLENTY) + turn % 100)
     };
     let policy = accounts.zip(0..).fold(Policy::new(Plan::new().limit(our_bucket())), add);
-    Contender::service(layer(policy).layer(Bare), callers, admitted(0))
+    ours(layer(policy), callers, Host::Bare, 0)
 }
 
 fn strangers(count: u32) -> impl Iterator<Item = String> {
@@ -30,7 +30,7 @@ fn strangers(count: u32) -> impl Iterator<Item = String> {
 pub(crate) fn overrides(callers: &Callers, has_own: bool) -> Row {
     let own = callers.keys().filter(|_| has_own);
     Row {
-        baseline: bare(callers),
+        baseline: baseline(callers, Host::Bare),
         ours: with_overrides(own.chain(strangers(100_000)).take(100_000), callers),
         peers: vec![("one override", with_overrides(strangers(1), callers))],
     }
@@ -63,6 +63,7 @@ pub(crate) fn metrics(row: impl Fn() -> Row) -> Row {
 
 #[cfg(feature = "client")]
 pub(crate) fn client(callers: &Callers, pace: Option<u64>) -> Row {
+    use tower::Layer;
     use tower_quota::client::PoliteLayer;
 
     let builder =
@@ -71,6 +72,6 @@ pub(crate) fn client(callers: &Callers, pace: Option<u64>) -> Row {
         drop(std::hint::black_box(request));
         Ok(http::Response::new(axum::body::Body::empty()))
     });
-    let ours = Contender::service(builder.build().unwrap().layer(api), callers, admitted(0));
-    Row { baseline: bare(callers), ours, peers: vec![] }
+    let ours = Contender::service(builder.build().unwrap().layer(api), callers, crate::admitted(0));
+    Row { baseline: crate::bare(callers), ours, peers: vec![] }
 }

@@ -1,6 +1,6 @@
 //! The other limiters, each set up to be as fast as its API allows.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use axum::{body::Body, extract::ConnectInfo};
 use governor::middleware::{NoOpMiddleware, StateInformationMiddleware};
@@ -10,7 +10,7 @@ use tower_governor::{
     GovernorError, GovernorLayer, governor::GovernorConfigBuilder, key_extractor::KeyExtractor,
 };
 
-use crate::harness::API_KEY;
+use crate::{PLENTY, harness::API_KEY};
 
 /// Cloning the header's value copies no bytes.
 #[derive(Clone)]
@@ -69,4 +69,16 @@ pub(crate) fn rate_net(
         .quota(count, period)
         .eviction(Eviction::unbounded());
     rate_net::tower::RateLimitLayer::shared(Arc::new(limiter.build()), HeaderKey::new(API_KEY))
+}
+
+/// governor's own check, with its usual hasher and with its fastest. tower_governor takes no hasher.
+pub(crate) fn governors() -> (impl Fn(&String) -> bool + Sync, impl Fn(&String) -> bool + Sync) {
+    let quota = governor::Quota::per_hour(NonZeroU32::new(PLENTY).unwrap());
+    let usual = governor::RateLimiter::keyed(quota);
+    let fastest =
+        governor::RateLimiter::dashmap_with_hasher(quota, hashbrown::DefaultHashBuilder::default());
+    (
+        move |key: &String| usual.check_key(key).is_ok(),
+        move |key: &String| fastest.check_key(key).is_ok(),
+    )
 }

@@ -1,7 +1,6 @@
 //! Work that must stay cheap when a window or the store is full, or two threads contend.
 
 use std::{
-    num::NonZeroU32,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -10,7 +9,7 @@ use std::{
 use tower_quota::{Limiter, ManualClock, MemoryStore, SlidingWindow};
 
 use crate::{
-    HOUR, PLENTY, Row,
+    HOUR, Row,
     harness::{Callers, Contender, at_once},
     our_bucket, our_window,
 };
@@ -113,11 +112,13 @@ pub(crate) fn two_threads(callers: &Callers) -> Row {
     }
     let keys: Arc<[String]> = callers.keys().collect();
     let ours = Limiter::builder().limit(our_bucket()).build().unwrap();
-    let governor =
-        governor::RateLimiter::keyed(governor::Quota::per_hour(NonZeroU32::new(PLENTY).unwrap()));
+    let (usual, fastest) = crate::peers::governors();
     Row {
         baseline: None,
         ours: on_two_threads(keys.clone(), move |key| at_once(ours.check(key)).is_ok()),
-        peers: vec![("governor", on_two_threads(keys, move |key| governor.check_key(key).is_ok()))],
+        peers: vec![
+            ("governor", on_two_threads(keys.clone(), usual)),
+            ("governor with foldhash", on_two_threads(keys, fastest)),
+        ],
     }
 }
