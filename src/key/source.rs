@@ -1,6 +1,6 @@
 //! Finding a key's value in a request.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, mem::ManuallyDrop, sync::Arc};
 
 use super::{
     KeyValue, RequestHead,
@@ -57,18 +57,19 @@ impl Source {
     pub(crate) fn with_value<'a, T>(
         &'a self,
         request: RequestHead<'a>,
-        use_value: impl FnOnce(&KeyValue<'_>) -> T,
+        use_value: impl Fn(&KeyValue<'_>) -> T,
     ) -> Result<T, NoKey<'a>> {
-        let one_line = if let Kind::Credential(place) = &self.0 {
-            place.plain(request.headers())
-        } else {
-            None
-        };
-        let value = match one_line.map_or_else(|| self.read(request), |text| Ok(text.into())) {
-            Err(NoKey::Absent) => KeyValue::shared(),
-            found => found?,
-        };
-        Ok(use_value(&value))
+        if let Kind::Credential(place) = &self.0
+            && let Some(text) = place.plain(request.headers())
+        {
+            // It only borrows, so there is nothing to drop.
+            return Ok(use_value(&ManuallyDrop::new(text.into())));
+        }
+        match self.read(request) {
+            Ok(value) => Ok(use_value(&value)),
+            Err(NoKey::Absent) => Ok(use_value(&KeyValue::shared())),
+            Err(reason) => Err(reason),
+        }
     }
 
     /// Whether any request could have this `value`. A closure could find anything.

@@ -147,7 +147,7 @@ impl Admitted {
     }
 
     pub(crate) fn end(self, ending: Ending) {
-        if let Some(ledger) = self.into_ledger() {
+        if let Some(mut ledger) = self.into_ledger() {
             ledger.set_ending(ending);
         }
     }

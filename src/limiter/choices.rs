@@ -32,6 +32,11 @@ impl Choices {
         if has_names { self.check_names(policy, rules) } else { Ok(()) }
     }
 
+    #[inline]
+    pub(super) fn has_counts(&self) -> bool {
+        !self.counts.0.is_empty()
+    }
+
     fn check_names(&self, policy: &CompiledPolicy, rules: &[Rule]) -> Result<(), String> {
         self.scopes.names().try_for_each(|name| policy.dimensions.scope(name).map(drop))?;
         self.costs.names().try_for_each(|name| policy.dimensions.unit(name).map(drop))?;
@@ -61,10 +66,6 @@ impl Inputs for (&Engine, &Choices) {
 
     fn cost(&self, _: usize, unit: &str) -> u64 {
         self.1.costs.get(unit).unwrap_or(1)
-    }
-
-    fn has_counts(&self) -> bool {
-        !self.1.counts.0.is_empty()
     }
 
     fn count(&self, limit: &str) -> Option<u64> {

@@ -204,18 +204,26 @@ impl PlanRules {
     }
 
     /// Returns `None` if the path can be read in too many ways, or as routes with different balances.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn rules<'a>(
         &self,
         endpoint: impl FnOnce() -> Option<Endpoint<'a>>,
     ) -> Option<Cow<'_, Arc<RuleSet>>> {
         match self.routes.as_ref().and_then(|routes| Some((routes, endpoint()?))) {
-            Some((routes, endpoint)) => match routes.find(endpoint).ok()?[..] {
-                [] => Some(Cow::Borrowed(&self.base)),
-                [(set, Certainty::Exact)] => Some(Cow::Borrowed(set)),
-                ref routes => RuleSet::of_routes(routes).map(Arc::new).map(Cow::Owned),
-            },
+            Some((routes, endpoint)) => self.route_rules(routes, endpoint),
             None => Some(Cow::Borrowed(&self.base)),
+        }
+    }
+
+    fn route_rules<'a>(
+        &'a self,
+        routes: &'a RouteTable<Arc<RuleSet>>,
+        endpoint: Endpoint<'_>,
+    ) -> Option<Cow<'a, Arc<RuleSet>>> {
+        match routes.find(endpoint).ok()?[..] {
+            [] => Some(Cow::Borrowed(&self.base)),
+            [(set, Certainty::Exact)] => Some(Cow::Borrowed(set)),
+            ref routes => RuleSet::of_routes(routes).map(Arc::new).map(Cow::Owned),
         }
     }
 

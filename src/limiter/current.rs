@@ -58,7 +58,7 @@ impl Current {
         self.version.store(VERSIONS.fetch_add(1, Relaxed), Release);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self) -> Rc<ThreadPolicy> {
         let version = self.version.load(Acquire);
         match KEPT.try_with(|slots| slots[self.slot % SLOTS].borrow().clone()) {

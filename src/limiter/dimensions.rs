@@ -32,9 +32,6 @@ pub(crate) trait Inputs {
 
     fn cost(&self, position: usize, unit: &str) -> u64;
 
-    /// Whether [`count`](Self::count) can give any.
-    fn has_counts(&self) -> bool;
-
     fn count(&self, limit: &str) -> Option<u64>;
 }
 
@@ -123,80 +120,88 @@ impl Engine {
         value.digest_in_scope(scope, self.store.store.digester(), ipv6_prefix)
     }
 
-    /// Returns what a request asks of each of `rules`, unless each applies as it stands.
-    #[inline]
+    /// Returns what a request asks of each of `rules`, unless each applies as it stands. `has_counts`
+    /// says whether the `inputs` can give any.
+    #[inline(always)]
     pub(crate) fn parts<I: Inputs>(
         &self,
         policy: &CompiledPolicy,
         rules: &[Rule],
         (key, cost): (KeyDigest, u64),
-        inputs: &I,
+        has_counts: bool,
+        inputs: impl FnOnce() -> I,
     ) -> Result<Option<Arc<[Part]>>, I::Error> {
-        if policy.needs_parts || inputs.has_counts() {
-            self.work_out_parts(policy, rules, (key, cost), inputs)
+        if policy.needs_parts || has_counts {
+            self.work_out_parts(policy, rules, (key, cost), has_counts, inputs())
         } else {
             Ok(None)
         }
     }
 
-    /// Each scope and unit is read at most once, and only if a limit needs it.
     #[inline(never)]
     fn work_out_parts<I: Inputs>(
         &self,
         policy: &CompiledPolicy,
         rules: &[Rule],
         (key, usual_cost): (KeyDigest, u64),
-        inputs: &I,
+        has_counts: bool,
+        inputs: I,
     ) -> Result<Option<Arc<[Part]>>, I::Error> {
-        let Dimensions { scopes, units } = &policy.dimensions;
         let overrides = policy.has_overrides.then(|| self.overrides.load());
         let overrides =
             overrides.as_deref().and_then(Option::as_ref).map_or(&[][..], |it| it.of(key));
-        let mut values = SmallVec::<[_; 4]>::from_elem(None, scopes.len());
-        let mut costs = SmallVec::<[_; 4]>::from_elem(None, units.len());
+        let is_plain = |rule: &Rule| rule.scopes == 0 && rule.unit.is_none() && !rule.is_overage;
+        if !has_counts && overrides.is_empty() && rules.iter().all(is_plain) {
+            return Ok(None);
+        }
 
-        let (mut parts, mut is_usual) = (SmallVec::<[_; 8]>::new(), true);
-        for rule in rules {
-            let mut scoped = key;
-            for (position, name) in policy.dimensions.scopes_of(rule) {
-                scoped = scoped.with(
-                    match values[position].map_or_else(|| inputs.scope(position, name), Ok) {
-                        Ok(value) => *values[position].insert(value),
+        // Each scope and unit is read at most once, and only if a limit needs it.
+        let mut values = SmallVec::<[_; 4]>::new();
+        let (needed, enforced) = rules.iter().fold((0, 0), |(needed, enforced), rule| {
+            (needed | rule.scopes, if rule.is_shadow { enforced } else { enforced | rule.scopes })
+        });
+        for (position, name) in policy.dimensions.scopes.iter().enumerate() {
+            let bit = 1 << position;
+            if needed & bit != 0 {
+                values.push((
+                    bit,
+                    match inputs.scope(position, name) {
+                        Ok(value) => value,
+                        Err(error) if enforced & bit != 0 => return Err(error),
                         // A limit on trial must not fail a request.
-                        Err(_) if rule.is_shadow => {
-                            self.scope_digest(name, &KeyValue::shared(), 128)
-                        }
-                        Err(error) => return Err(error),
+                        Err(_) => self.scope_digest(name, &KeyValue::shared(), 128),
                     },
-                );
+                ));
             }
-            let cost = match &rule.unit {
-                Some((position, unit)) => {
-                    *costs[*position].get_or_insert_with(|| inputs.cost(*position, unit))
-                }
-                None => usual_cost,
-            };
+        }
+        let (mut costs, mut is_usual) = (SmallVec::<[(usize, u64); 4]>::new(), true);
+        let part = |rule: &Rule| {
+            let own = values.iter().filter(|(bit, _)| rule.scopes & bit != 0);
+            let scoped = own.fold(key, |key, &(_, value)| key.with(value));
+            let cost = rule.unit.as_ref().map_or(usual_cost, |(position, unit)| {
+                costs.iter().find(|it| it.0 == *position).map(|it| it.1).unwrap_or_else(|| {
+                    let cost = inputs.cost(*position, unit);
+                    costs.push((*position, cost));
+                    cost
+                })
+            });
             let overridden =
                 || overrides.iter().find(|(name, _)| *name == rule.name).map(|it| it.1);
             let count = (rule.class != Class::Credits)
                 .then(|| inputs.count(&rule.name).or_else(overridden))
                 .flatten();
             is_usual &= (scoped, cost, count) == (key, usual_cost, None) && !rule.is_overage;
-            parts.push((scoped, cost, count));
-        }
-        let part = |(rule, (key, cost, count)): (&Rule, (_, _, Option<u64>))| {
             // At such a rate a bucket would refill at once, and forgive what had been used before.
             let is_unlimited = matches!(rule.algorithm, Algorithm::Bucket(_))
                 && count >= Some(MAX_COUNT)
                 && cost <= MAX_COUNT;
-            let algorithm = count
-                .map_or_else(|| rule.algorithm.clone(), |count| rule.algorithm.with_count(count));
             Part {
-                key,
+                key: scoped,
                 cost: (!is_unlimited && !rule.is_overage).then(|| rule.units(cost)),
-                algorithm,
+                algorithm: count.map(|count| rule.algorithm.with_count(count)),
             }
         };
-        Ok((!is_usual).then(|| rules.iter().zip(parts.iter().copied()).map(part).collect()))
+        let parts = rules.iter().map(part).collect();
+        Ok((!is_usual).then_some(parts))
     }
 }

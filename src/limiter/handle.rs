@@ -102,7 +102,10 @@ impl Limiter {
     /// [`Misconfigured`](crate::Cause::Misconfigured), and the refusal's message names it.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
-        self.charge(key.into(), 1).get().await
+        match self.charge(key.into(), 1) {
+            Answer::Now(answer) => answer,
+            Answer::Later(wait) => wait.await,
+        }
     }
 
     /// Does as [`check`](Self::check) does, for `cost` requests. Named units keep their own
@@ -113,7 +116,10 @@ impl Limiter {
         key: impl Into<KeyValue<'a>>,
         cost: u64,
     ) -> Result<Permit, Refusal> {
-        self.charge(key.into(), cost).get().await
+        match self.charge(key.into(), cost) {
+            Answer::Now(answer) => answer,
+            Answer::Later(wait) => wait.await,
+        }
     }
 
     /// Puts `policy` in force at once, for the Layer and every handle. Usage carries over.
@@ -193,7 +199,8 @@ impl Limiter {
             key,
             cost,
             now,
-            parts: engine.parts(policy, rules, (key, cost), &(&**engine, choices))?,
+            parts: engine
+                .parts(policy, rules, (key, cost), choices.has_counts(), || (&**engine, choices))?,
         })
     }
 

@@ -105,6 +105,11 @@ impl Meter {
         Self { is_real: true, ..Self::default() }
     }
 
+    /// Returns the request's meter, which is added to its extensions if they have none.
+    pub(crate) fn within(extensions: &mut Extensions) -> &mut Self {
+        extensions.get_or_insert_with(Self::unconnected)
+    }
+
     pub(super) fn connect(
         &mut self,
         set: &Arc<RuleSet>,
@@ -212,7 +217,7 @@ impl Permit {
 
     /// Ends the work as a response with `status` would. So a 500 refunds caps and credits.
     pub fn finish(self, status: StatusCode) {
-        if let Admitted::Open(ledger) = self.0 {
+        if let Admitted::Open(mut ledger) = self.0 {
             ledger.set_ending(Ending::Status(status.as_u16()));
         }
     }

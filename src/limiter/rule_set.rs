@@ -44,10 +44,7 @@ impl RuleSet {
             let problem = format!("two limits are called {:?}; give one another `name`", twin.name);
             return Err(BuildError::new("limit name", problem));
         }
-        let is_final =
-            |rule: &Rule| rule.class == Class::Rate && !rule.is_shadow && rule.refund_on.is_empty();
-        let is_metered = rules.iter().any(|rule| rule.is_metered);
-        let id = (!is_metered && rules.iter().all(is_final)).then(|| {
+        let id = rules.iter().all(|rule| rule.is_final() && !rule.is_shadow).then(|| {
             let mut hasher = DefaultHasher::new();
             (&plan, rules.iter().map(|rule| rule.id).collect::<Vec<_>>()).hash(&mut hasher);
             hasher.finish()
@@ -55,7 +52,7 @@ impl RuleSet {
         Ok(Self {
             has_shadows: rules.iter().any(|rule| rule.is_shadow),
             has_money: rules.iter().any(|rule| rule.class.is_durable()),
-            is_metered,
+            is_metered: rules.iter().any(|rule| rule.is_metered),
             rules: rules.into(),
             plan,
             id,
@@ -115,10 +112,10 @@ impl RuleSet {
     }
 
     /// Lets the meter of a request that keeps no ledger know that it is no mistake.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn vouch_for_meter(self: &Arc<Self>, extensions: &mut Extensions) {
         if !self.metered_units.is_empty() {
-            extensions.get_or_insert_with(Meter::unconnected).connect(self, None, None);
+            Meter::within(extensions).connect(self, None, None);
         }
     }
 

@@ -58,8 +58,8 @@ pub(crate) struct Part {
     pub(crate) key: KeyDigest,
     /// With `None`, the rule is only reported on.
     pub(crate) cost: Option<u64>,
-    /// The rule's own, or that with the count which the request or an override gives.
-    pub(crate) algorithm: Algorithm,
+    /// It takes the place of the rule's own, if the request or an override gives another count.
+    pub(crate) algorithm: Option<Algorithm>,
 }
 
 /// A rule beside its [`Part`], or beside what stands for that in a charge that has no parts.
@@ -72,7 +72,7 @@ pub(crate) struct LimitPart<'a> {
 }
 
 /// A store's answer to a [`Charge`].
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Decision {
     /// The store's time. A refund must name it, to go to the right period.
     pub(crate) stamp: Moment,
@@ -81,7 +81,7 @@ pub(crate) struct Decision {
     /// The shadow limits that would have refused. They were not charged.
     pub(crate) shadow_hits: Vec<Denied>,
     /// One for each rule. An admission has none if it was not asked for, or is not known.
-    pub(crate) usage: SmallVec<[Usage; 2]>,
+    pub(crate) usage: SmallVec<[Usage; 4]>,
     /// How much of a cap's cost was taken from the balance behind it.
     pub(crate) overage: u64,
 }
@@ -187,6 +187,12 @@ impl Rule {
         self.is_metered && self.unit_name() == unit
     }
 
+    /// Whether its charge stands, however the request ends, unless that is cancelled.
+    #[inline]
+    pub(crate) fn is_final(&self) -> bool {
+        self.class == Class::Rate && !self.is_metered && self.refund_on.is_empty()
+    }
+
     /// Whether it shares its usage with `other`.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         (self.id, self.scopes) == (other.id, other.scopes)
@@ -205,7 +211,12 @@ impl Charge {
     pub(crate) fn part<'a>(&'a self, rules: &'a [Rule], limit: usize) -> LimitPart<'a> {
         let rule = &rules[limit];
         match self.parts.as_deref().map(|parts| &parts[limit]) {
-            Some(&Part { key, cost, ref algorithm }) => LimitPart { rule, key, cost, algorithm },
+            Some(&Part { key, cost, ref algorithm }) => LimitPart {
+                rule,
+                key,
+                cost,
+                algorithm: algorithm.as_ref().unwrap_or(&rule.algorithm),
+            },
             None => {
                 let (cost, algorithm) = (Some(rule.units(self.cost)), &rule.algorithm);
                 LimitPart { rule, key: self.key, cost, algorithm }
@@ -245,7 +256,12 @@ impl LimitPart<'_> {
     }
 
     pub(crate) fn to_part(self) -> Part {
-        Part { key: self.key, cost: self.cost, algorithm: self.algorithm.clone() }
+        let is_own = std::ptr::eq(self.algorithm, &self.rule.algorithm);
+        Part {
+            key: self.key,
+            cost: self.cost,
+            algorithm: (!is_own).then(|| self.algorithm.clone()),
+        }
     }
 }
 
@@ -254,6 +270,13 @@ impl Decision {
     #[inline]
     pub(crate) fn new(stamp: Moment) -> Self {
         Self { stamp, denied: None, shadow_hits: Vec::new(), usage: SmallVec::new(), overage: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn make_room_for_usage(&mut self, limits: usize) {
+        while self.usage.len() < limits {
+            self.usage.push(Usage::default());
+        }
     }
 
     /// Takes in one rule's answer, and keeps the worst.
@@ -300,6 +323,18 @@ impl Decision {
         match part.cost.filter(|_| self.has_charged(limit)) {
             _ if part.rule.is_overage => self.overage,
             cost => cost.map_or(0, |cost| cost - self.overage_of(part.rule)),
+        }
+    }
+}
+
+/// The derived form would copy the usage one limit at a time.
+impl Clone for Decision {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self {
+            shadow_hits: self.shadow_hits.clone(),
+            usage: SmallVec::from_slice(&self.usage),
+            ..*self
         }
     }
 }

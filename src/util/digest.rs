@@ -92,7 +92,7 @@ impl Digester {
 
     #[inline]
     pub(crate) fn fields(&self) -> Fields<'_> {
-        Fields { digester: self, bytes: SmallVec::new() }
+        Fields { digester: self, bytes: SmallVec::from_buf([0; 128]), len: 0 }
     }
 }
 
@@ -114,24 +114,32 @@ fn sha256(salt: &[u8; 8], form: u8, bytes: &[u8]) -> KeyDigest {
 /// The digest of a list of tagged fields. Different lists never give the same input to the hash.
 pub(crate) struct Fields<'a> {
     digester: &'a Digester,
+    /// Only the first `len` count. Writing over spare bytes is quicker than appending.
     bytes: SmallVec<[u8; 128]>,
+    len: usize,
 }
 
 impl Fields<'_> {
     #[inline]
     pub(crate) fn add(&mut self, tag: u8, bytes: &[u8]) -> &mut Self {
         let heading = (bytes.len() as u64) << 8 | u64::from(tag);
-        self.bytes.extend_from_slice(&heading.to_le_bytes());
-        self.bytes.extend_from_slice(bytes);
+        let start = self.len;
+        self.len += size_of_val(&heading) + bytes.len();
+        if self.len > self.bytes.len() {
+            self.bytes.resize(self.len, 0);
+        }
+        let (head, rest) = self.bytes[start..self.len].split_at_mut(size_of_val(&heading));
+        head.copy_from_slice(&heading.to_le_bytes());
+        rest.copy_from_slice(bytes);
         self
     }
 
     #[inline]
     pub(crate) fn finish(&self) -> KeyDigest {
         match self.digester {
-            Digester::Random { fields, .. } => sip(fields, &self.bytes),
+            Digester::Random { fields, .. } => sip(fields, &self.bytes[..self.len]),
             #[cfg(any(feature = "persist", feature = "redis"))]
-            Digester::Stable { salt } => sha256(salt, b'f', &self.bytes),
+            Digester::Stable { salt } => sha256(salt, b'f', &self.bytes[..self.len]),
         }
     }
 }

@@ -92,10 +92,13 @@ impl RateLimit {
         }
         let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
         let billing_day = options.billing_day.as_ref().and_then(|day| day(head));
-        let charge = match engine.parts(policy, &set.rules, (key, cost), &(&**self, head)) {
-            Ok(parts) => Charge { key, cost, now: Moment::new(now, billing_day), parts },
-            Err(reason) => return unidentified!(reason),
-        };
+        let charge =
+            match engine.parts(policy, &set.rules, (key, cost), options.count.is_some(), || {
+                (&**self, RequestHead::of(request))
+            }) {
+                Ok(parts) => Charge { key, cost, now: Moment::new(now, billing_day), parts },
+                Err(reason) => return unidentified!(reason),
+            };
         let mut decision = Decision::new(Moment::new(now, billing_day));
         match engine.charge(&set, &charge, options.wants_usage, &mut decision) {
             None => self.conclude(&set, &charge, &decision, request),
@@ -146,10 +149,10 @@ impl RateLimit {
         let head = RequestHead::of(request);
         let listener = engine.listener(set, || self.account(set, head));
         let caller = || self.caller(head, Some(charge.key));
-        let ledger = engine.open_ledger(set, (charge, decision), &caller, listener);
+        let mut ledger = engine.open_ledger(set, (charge, decision), &caller, listener);
         ledger.set_ending(Ending::HungUp);
         if set.has_money || !set.metered_units.is_empty() {
-            ledger.connect(request.extensions_mut().get_or_insert_with(Meter::unconnected));
+            ledger.connect(Meter::within(request.extensions_mut()));
         }
         Step::Forward(Some(Charged { admitted: Admitted::Open(ledger), trio: None, keeps_charge }))
     }
@@ -170,7 +173,7 @@ impl RateLimit {
         self.key.with_value(request, |value| self.engine.digest(value)).map(Some)
     }
 
-    #[inline]
+    #[inline(always)]
     fn plan<'a>(&self, policy: &'a CompiledPolicy, request: RequestHead<'_>) -> &'a PlanRules {
         policy.plan(self.options.plan.as_ref().and_then(|plan| plan(request)))
     }
@@ -247,10 +250,6 @@ impl<'a> Inputs for (&'a RateLimit, RequestHead<'a>) {
 
     fn cost(&self, position: usize, _: &str) -> u64 {
         self.0.options.unit_costs[position](self.1)
-    }
-
-    fn has_counts(&self) -> bool {
-        self.0.options.count.is_some()
     }
 
     fn count(&self, limit: &str) -> Option<u64> {

@@ -45,7 +45,7 @@ impl OnResponse for Charged {
             }
             return Ok(None);
         }
-        let Some(ledger) = self.admitted.into_ledger() else {
+        let Some(mut ledger) = self.admitted.into_ledger() else {
             return Ok(None);
         };
         let ending = match Status::of(response) {

@@ -46,7 +46,8 @@ impl Ledger {
                     let (now, caller) = (charge.now.tick, || self.caller());
                     self.engine.note_shadow_hits(&self.set, &decision, now, &caller);
                     let lines = &mut self.state.lock().lines;
-                    for (limit, (part, line)) in charge.parts(rules).zip(lines).enumerate() {
+                    for line in lines {
+                        let (limit, part) = (line.limit, charge.part(rules, line.limit));
                         line.is_spared |= !decision.has_charged(limit);
                         if let Some(cost) = part.cost.filter(|_| !line.is_spared) {
                             line.hold(
@@ -73,12 +74,11 @@ impl Ledger {
     /// nothing to ask for, it opens the claim.
     fn missing(&self, claim: &mut Claim<'_>, looks_ahead: bool) -> Option<(Charge, bool)> {
         let (rules, lines) = (&self.set.rules, &mut self.state.lock().lines);
-        let lack = |part: LimitPart<'_>, line: &Line| {
+        let lack = |line: &Line| {
             let lack = line.needed(claim.purpose, claim.units).saturating_sub(line.held);
-            (part.rule.meters(claim.unit) && !line.is_spared && lack > 0).then_some(lack)
+            (rules[line.limit].meters(claim.unit) && !line.is_spared && lack > 0).then_some(lack)
         };
-        let pairs = || self.charge.parts(rules).zip(&*lines);
-        if pairs().all(|(part, line)| lack(part, line).is_none()) {
+        if lines.iter().all(|line| lack(line).is_none()) {
             for line in self.lines_in(lines, claim.unit) {
                 let claimed = &mut line.claimed[claim.purpose as usize];
                 *claimed = claimed.saturating_add(claim.units);
@@ -87,22 +87,26 @@ impl Ledger {
             return None;
         }
         let mut is_ahead = false;
-        let part = |(part, line): (LimitPart<'_>, &Line)| {
+        let part = |(limit, part): (usize, LimitPart<'_>)| {
+            let Some(line) = lines.iter().find(|line| line.limit == limit) else {
+                return Part { cost: None, ..part.to_part() };
+            };
             // A stream takes more than it needs, so that its next charges need not ask. It leaves most
             // of what there is to the key's other requests.
             let ahead =
                 if looks_ahead { line.pace.saturating_mul(3).min(line.room / 4) } else { 0 };
-            let cost = lack(part, line).map(|lack| part.rule.units(lack + ahead));
+            let cost = lack(line).map(|lack| part.rule.units(lack + ahead));
             is_ahead |= cost.is_some() && ahead > 0;
             Part { cost, ..part.to_part() }
         };
-        let parts = Some(pairs().map(part).collect());
+        let parts = Some(self.charge.parts(rules).enumerate().map(part).collect());
         Some((Charge { parts, now: self.now(), ..self.charge }, is_ahead))
     }
 
     fn refuse(&self, charge: &Charge, mut decision: Decision, claim: &Claim<'_>) -> Refusal {
         let state = self.state.lock();
-        for (limit, (part, line)) in charge.parts(&self.set.rules).zip(&state.lines).enumerate() {
+        for line in &state.lines {
+            let (limit, part) = (line.limit, charge.part(&self.set.rules, line.limit));
             // The store saw only what was missing, and waiting is no use if the whole is too large.
             let most = part.algorithm.capacity().filter(|_| !part.rule.has_overage);
             if part.cost.is_some()
@@ -128,7 +132,8 @@ impl Ledger {
     /// A request whose first reservation is refused has done nothing to pay for.
     pub(in crate::limiter) fn waive_cost(&self, unit: Option<&str>) {
         self.change(false, |state, out| {
-            for (rule, line) in self.set.rules.iter().zip(&mut state.lines) {
+            for line in &mut state.lines {
+                let rule = &self.set.rules[line.limit];
                 if rule.meters(unit) {
                     line.reserve(0, out);
                 }

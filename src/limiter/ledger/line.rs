@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Ending;
 use crate::{
     limit::{Class, MAX_COUNT, MAX_USED, Moment},
-    store::types::{Adjustment, Rule},
+    store::types::{Adjustment, Decision, LimitPart, Rule},
     util::time::HOUR,
 };
 
@@ -18,7 +18,7 @@ pub(super) type Adjustments = SmallVec<[Adjustment; 2]>;
 
 #[derive(Debug)]
 pub(super) struct Line {
-    limit: usize,
+    pub(super) limit: usize,
     /// They are in the order they were made.
     holds: SmallVec<[Hold; 1]>,
     /// When the latest was made.
@@ -57,13 +57,15 @@ struct Hold {
 }
 
 impl Line {
-    /// With no `cost`, the limit is spared.
+    /// It starts with what the `admission` took under the limit at this position.
     #[inline]
-    pub(super) fn new(limit: usize, cost: Option<u64>, overage: u64, stamp: Moment) -> Self {
+    pub(super) fn new(limit: usize, part: LimitPart<'_>, admission: &Decision) -> Self {
+        let cost = part.cost.filter(|_| admission.has_charged(limit));
+        let (overage, stamp) = (admission.overage_of(part.rule), admission.stamp);
         let units = cost.unwrap_or(0);
         Self {
             limit,
-            holds: [Hold { stamp, units, overage }].into(),
+            holds: SmallVec::from_buf([Hold { stamp, units, overage }]),
             stamp,
             held: units,
             paid: 0,
@@ -140,15 +142,12 @@ impl Line {
             if hold.units == 0 {
                 self.holds.remove(0);
             }
-            out.extend(
-                (spent > released).then(|| Adjustment::release(limit + 1, stamp, spent - released)),
-            );
-            out.extend((is_money && spent > 0).then_some(Adjustment {
-                limit,
-                stamp,
-                released,
-                spent,
-            }));
+            if spent > released {
+                out.push(Adjustment::release(limit + 1, stamp, spent - released));
+            }
+            if is_money && spent > 0 {
+                out.push(Adjustment { limit, stamp, released, spent });
+            }
         }
         if left > 0 {
             // Work that ends just after a period does belongs to it, but a socket can stay open for weeks.
@@ -163,8 +162,11 @@ impl Line {
         while let Some(hold) = self.holds.last_mut().filter(|_| self.held > most) {
             let units = hold.units.min(self.held - most);
             let overage = units.min(hold.overage);
-            for (limit, units) in [(self.limit + 1, overage), (self.limit, units - overage)] {
-                out.extend((units > 0).then(|| Adjustment::release(limit, hold.stamp, units)));
+            if overage > 0 {
+                out.push(Adjustment::release(self.limit + 1, hold.stamp, overage));
+            }
+            if units > overage {
+                out.push(Adjustment::release(self.limit, hold.stamp, units - overage));
             }
             (hold.units, hold.overage) = (hold.units - units, hold.overage - overage);
             self.held -= units;

@@ -14,7 +14,7 @@ use super::{Engine, Meter, RuleSet};
 use crate::{
     limit::{Class, Moment},
     reply::{Caller, Report, Responder},
-    store::types::{Charge, Decision, LimitPart, Listener, Settlement},
+    store::types::{Charge, Decision, Listener, Settlement},
 };
 
 /// How a request has ended, or will have if nothing more is heard of it.
@@ -32,7 +32,11 @@ pub(crate) enum Ending {
 
 /// The request's own hold on its ledger. Dropping it ends the request, and frees any slot.
 #[derive(Debug)]
-pub(crate) struct OpenLedger(Arc<Ledger>);
+pub(crate) struct OpenLedger {
+    ledger: Arc<Ledger>,
+    ending: Ending,
+    is_over: bool,
+}
 
 /// The request's meters share this, and may outlive the request.
 pub(super) struct Ledger {
@@ -48,20 +52,20 @@ pub(super) struct Ledger {
 
 #[derive(Debug)]
 struct State {
-    /// There is one for each of the set's limits.
+    /// A limit whose charge is final gets one only if the request is cancelled.
     lines: SmallVec<[Line; 2]>,
-    ending: Ending,
     /// Whether work has been added in any unit, so that no status makes the request free.
     has_work: bool,
     /// Whether what a stream has taken ahead is due to be let go.
     is_pacing: bool,
-    /// Whether a meter has outlived the request.
-    is_outlived: bool,
+    /// How the request ended, if a meter has outlived it.
+    outlived: Option<Ending>,
 }
 
 /// What can still happen to a request.
 #[derive(Clone, Copy)]
 struct Outlook {
+    ending: Ending,
     is_over: bool,
     has_meters: bool,
 }
@@ -75,18 +79,12 @@ impl OpenLedger {
         caller: &dyn Fn() -> Caller,
         listener: Option<Listener>,
     ) -> Self {
-        let line = |(limit, part): (usize, LimitPart<'_>)| {
-            let cost = part.cost.filter(|_| admission.has_charged(limit));
-            Line::new(limit, cost, admission.overage_of(part.rule), admission.stamp)
-        };
-        let state = State {
-            lines: charge.parts(&set.rules).enumerate().map(line).collect(),
-            ending: Ending::Unknown,
-            has_work: false,
-            is_pacing: false,
-            is_outlived: false,
-        };
-        Self(Arc::new(Ledger {
+        let mut state =
+            State { lines: SmallVec::new(), has_work: false, is_pacing: false, outlived: None };
+        for (limit, _) in set.rules.iter().enumerate().filter(|(_, rule)| !rule.is_final()) {
+            state.lines.push(Line::new(limit, charge.part(&set.rules, limit), admission));
+        }
+        let ledger = Arc::new(Ledger {
             engine: Arc::clone(engine),
             set: Arc::clone(set),
             charge: charge.clone(),
@@ -94,39 +92,42 @@ impl OpenLedger {
             caller: set.is_metered.then(|| Box::new(caller())),
             listener,
             state: Mutex::new(state),
-        }))
+        });
+        Self { ledger, ending: Ending::Unknown, is_over: false }
     }
 
     pub(crate) fn responder(&self) -> &Responder {
-        &self.0.engine.responder
+        &self.ledger.engine.responder
     }
 
     /// Whether there is more to learn or to hold once the response's status is known.
     pub(crate) fn outlasts_status(&self) -> bool {
-        self.has_meters() || self.0.set.rules.iter().any(|rule| rule.class == Class::Concurrency)
+        self.has_meters()
+            || self.ledger.set.rules.iter().any(|rule| rule.class == Class::Concurrency)
     }
 
     pub(crate) fn connect(&self, meter: &mut Meter) {
-        let Ledger { engine, set, charge, .. } = &*self.0;
-        let ledger = set.is_metered.then(|| Arc::clone(&self.0));
+        let Ledger { engine, set, charge, .. } = &*self.ledger;
+        let ledger = set.is_metered.then(|| Arc::clone(&self.ledger));
         meter.connect(set, Some((engine.ticket, charge.key)), ledger);
     }
 
-    pub(crate) fn set_ending(&self, ending: Ending) {
-        self.0.state.lock().ending = ending;
+    pub(crate) fn set_ending(&mut self, ending: Ending) {
+        self.ending = ending;
     }
 
     /// Settles all that the response's head has made certain, so that a long body holds none of it back.
-    pub(crate) fn on_head(&self, goes_on: bool) {
-        self.0.settle(Outlook { is_over: !goes_on, has_meters: self.has_meters() });
+    pub(crate) fn on_head(&mut self, goes_on: bool) {
+        self.settle(!goes_on);
     }
 
     /// Returns the usage at admission, brought up to what the request has now paid and holds.
     pub(crate) fn report(&self) -> Report {
-        let Ledger { set, charge, admission, state, .. } = &*self.0;
+        let Ledger { set, charge, admission, state, .. } = &*self.ledger;
         let (state, mut decision, mut overage) = (state.lock(), admission.clone(), 0);
-        let limits = charge.parts(&set.rules).enumerate().zip(&state.lines);
-        for (((limit, part), line), usage) in limits.zip(&mut decision.usage) {
+        for line @ &Line { limit, .. } in &state.lines {
+            let part = charge.part(&set.rules, limit);
+            let Some(usage) = decision.usage.get_mut(limit) else { break };
             let others = usage.used.saturating_sub(admission.taken(limit, part));
             let mut own = line.paid.saturating_add(line.held).max(std::mem::take(&mut overage));
             if part.rule.has_overage {
@@ -140,17 +141,24 @@ impl OpenLedger {
         Report::new(&set.rules, charge, decision)
     }
 
+    fn settle(&mut self, is_over: bool) {
+        self.is_over = is_over;
+        self.ledger.settle(Outlook { ending: self.ending, is_over, has_meters: self.has_meters() });
+    }
+
     fn has_meters(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+        Arc::strong_count(&self.ledger) > 1
     }
 }
 
 impl Drop for OpenLedger {
     fn drop(&mut self) {
-        if thread::panicking() {
-            self.set_ending(Ending::Status(500));
+        if !self.is_over {
+            if thread::panicking() {
+                self.set_ending(Ending::Status(500));
+            }
+            self.settle(true);
         }
-        self.0.settle(Outlook { is_over: true, has_meters: self.has_meters() });
     }
 }
 
@@ -168,22 +176,25 @@ impl Ledger {
     ) {
         state.has_work |= units > 0;
         let now = self.now();
-        for (rule, line) in self.set.rules.iter().zip(&mut state.lines) {
-            if rule.meters(unit) && !line.is_spared {
-                line.has_added = true;
-                line.pay(units, rule, now, out);
-            }
+        for line in self.lines_in(&mut state.lines, unit).filter(|line| !line.is_spared) {
+            line.has_added = true;
+            line.pay(units, &self.set.rules[line.limit], now, out);
         }
     }
 
     /// Pays what is certain to be owed, and lets go of what is certain not to be.
-    fn settle(&self, Outlook { is_over, has_meters }: Outlook) {
+    fn settle(&self, Outlook { ending, is_over, has_meters }: Outlook) {
         self.change(false, |state, out| {
-            state.is_outlived = is_over && has_meters;
-            let State { lines, ending, has_work, .. } = state;
+            state.outlived = (is_over && has_meters).then_some(ending);
+            let (rules, State { lines, has_work, .. }) = (&self.set.rules, state);
+            if ending == Ending::Cancelled && lines.len() < rules.len() {
+                let finals = self.charge.parts(rules).enumerate().filter(|it| it.1.rule.is_final());
+                lines.extend(finals.map(|(limit, part)| Line::new(limit, part, &self.admission)));
+            }
             let has_status = matches!(ending, Ending::Status(_) | Ending::Cancelled);
-            for (rule, line) in self.set.rules.iter().zip(lines) {
-                let due = line.due(rule, *ending, *has_work);
+            for line in lines {
+                let rule = &rules[line.limit];
+                let due = line.due(rule, ending, *has_work);
                 let is_final = match (rule.class, rule.is_metered) {
                     (Class::Concurrency, _) => is_over,
                     (_, true) => !has_meters && (is_over || has_status),
@@ -196,7 +207,7 @@ impl Ledger {
                     }
                     line.release_above(0, out);
                 } else if rule.is_metered
-                    && (!has_meters || *ending == Ending::Cancelled || is_over && line.is_estimate)
+                    && (!has_meters || ending == Ending::Cancelled || is_over && line.is_estimate)
                 {
                     line.release_above(due, out);
                 }
@@ -235,8 +246,7 @@ impl Ledger {
         lines: &'a mut [Line],
         unit: Option<&'a str>,
     ) -> impl Iterator<Item = &'a mut Line> {
-        let lines = self.set.rules.iter().zip(lines);
-        lines.filter(move |(rule, _)| rule.meters(unit)).map(|(_, line)| line)
+        lines.iter_mut().filter(move |line| self.set.rules[line.limit].meters(unit))
     }
 
     fn now(&self) -> Moment {
@@ -250,8 +260,8 @@ impl Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
-        if self.state.get_mut().is_outlived {
-            self.settle(Outlook { is_over: true, has_meters: false });
+        if let Some(ending) = self.state.get_mut().outlived {
+            self.settle(Outlook { ending, is_over: true, has_meters: false });
         }
     }
 }

@@ -93,9 +93,9 @@ impl Headers {
         self.style == Style::Ietf
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn trio_on_admission(self, rules: &[Rule], decision: &Decision) -> Option<Trio> {
-        if self.refusals_only { None } else { self.trio(rules, decision) }
+        if self.are_sent_on_admission() { self.trio(rules, decision) } else { None }
     }
 
     #[inline]

@@ -23,7 +23,7 @@ impl Memory {
         charge: &Charge,
         settlement: Settlement<'_>,
     ) {
-        let mut shards = self.lock_all(rules, charge);
+        let mut shards = self.lock_all(charge);
         let mut spent = SmallVec::<[(usize, Spending); 2]>::new();
         // What is paid out of several holds at once is one charge.
         let mut note = |limit, new: Spending| match spent
@@ -31,7 +31,9 @@ impl Memory {
             .find(|(at, old)| (*at, old.is_late) == (limit, new.is_late))
         {
             Some((_, old)) => old.after = new.after,
-            None if new.after > new.before => spent.push((limit, new)),
+            None if new.after > new.before && settlement.listener.is_some() => {
+                spent.push((limit, new))
+            }
             None => {}
         };
         for &adjustment in settlement.adjustments {

@@ -38,7 +38,7 @@ impl Memory {
     ) {
         self.sweep_if_due(&charge.now);
         if wants_usage {
-            decision.usage.resize(rules.len(), Usage::default());
+            decision.make_room_for_usage(rules.len());
         }
         if charge.parts.is_some() {
             self.charge_parts(rules, charge, decision);
@@ -56,15 +56,13 @@ impl Memory {
         decide(rules, decision, |limit, intent, now, usage| {
             self.visit(&mut tables, charge.part(rules, limit), intent, now, usage)
         });
-        if self.budget.needs_attention() {
-            self.keep_within_bounds([tables], decision.stamp);
-        }
+        self.keep_within_bounds([tables], decision.stamp);
     }
 
     /// Each part has its own key, and so perhaps its own shard.
     #[inline(never)]
     fn charge_parts(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
-        let mut shards = self.lock_all(rules, charge);
+        let mut shards = self.lock_all(charge);
         let cap = rules.iter().position(|rule| rule.has_overage);
         let split = cap.map(|limit| {
             let room = self.look(&mut shards, charge.part(rules, limit), charge.now).remaining();
@@ -77,9 +75,7 @@ impl Memory {
             let part = charge.part(rules, limit);
             self.visit(self.among(&mut shards, part.key), part, intent, now, usage)
         });
-        if self.budget.needs_attention() {
-            self.keep_within_bounds(shards.into_iter().map(|(_, tables)| tables), decision.stamp);
-        }
+        self.keep_within_bounds(shards.into_iter().map(|(_, tables)| tables), decision.stamp);
     }
 
     /// Moves `now` forward if the state has seen a later moment.
@@ -144,7 +140,7 @@ impl Memory {
     }
 
     pub(in crate::store) fn usage(&self, rules: &[Rule], charge: &Charge) -> Vec<Statement> {
-        let (mut shards, now) = (self.lock_all(rules, charge), charge.now);
+        let (mut shards, now) = (self.lock_all(charge), charge.now);
         let statement = |part: LimitPart<'_>| {
             let usage = self.look(&mut shards, part, now);
             let Algorithm::Cap(cap) = part.algorithm else { return (usage, None) };
@@ -172,12 +168,24 @@ impl Memory {
 
     /// Shards are always locked in the order of their positions, so two charges cannot deadlock.
     #[inline]
-    pub(super) fn lock_all(&self, rules: &[Rule], charge: &Charge) -> Shards<'_> {
-        let mut indices: SmallVec<[_; 8]> =
-            charge.parts(rules).map(|part| self.index_of(part.key)).collect();
+    pub(super) fn lock_all(&self, charge: &Charge) -> Shards<'_> {
+        let mut shards = Shards::new();
+        let Some(parts) = &charge.parts else {
+            shards.push((self.index_of(charge.key), self.lock(charge.key)));
+            return shards;
+        };
+        let mut indices = SmallVec::<[usize; 8]>::new();
+        for part in &**parts {
+            let index = self.index_of(part.key);
+            if !indices.contains(&index) {
+                indices.push(index);
+            }
+        }
         indices.sort_unstable();
-        indices.dedup();
-        indices.iter().map(|&index| (index, self.shards[index].lock())).collect()
+        for &index in &indices {
+            shards.push((index, self.shards[index].lock()));
+        }
+        shards
     }
 
     #[inline]
@@ -216,7 +224,7 @@ fn decide(
         }
 
         // A later limit may have moved the time forward, and by then the cost may fit after all.
-        decision.usage.resize(rules.len(), Usage::default());
+        decision.make_room_for_usage(rules.len());
         for (limit, rule) in rules.iter().enumerate() {
             let fit = visit(limit, Intent::Look, decision);
             decision.weigh(limit, rule, fit);

@@ -145,11 +145,14 @@ impl Memory {
     }
 
     /// Makes room in shards that may have grown, and logs only once all of them are unlocked.
+    #[inline(always)]
     fn keep_within_bounds<'a>(&self, shards: impl IntoIterator<Item = Locked<'a>>, now: Moment) {
-        for mut tables in shards {
-            tables.keep_within(&self.budget, now, None);
+        if self.budget.needs_attention() {
+            for mut tables in shards {
+                tables.keep_within(&self.budget, now, None);
+            }
+            self.budget.report(now.tick);
         }
-        self.budget.report(now.tick);
     }
 
     #[inline]

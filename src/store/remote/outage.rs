@@ -204,7 +204,7 @@ impl RemoteLayer {
         let local = |part: LimitPart<'_>| {
             let mut local = Part { key: self.key(part.key).id, ..part.to_part() };
             if let (Class::Concurrency, Some(slots)) = (part.rule.class, part.algorithm.count()) {
-                local.algorithm = part.algorithm.with_count(slots.div_ceil(self.instances()));
+                local.algorithm = Some(part.algorithm.with_count(slots.div_ceil(self.instances())));
             }
             local
         };
