@@ -97,10 +97,16 @@ async fn main() {
         row("Concurrency", vec![Concurrency::new(PLENTY).into()]),
         Row { in_flight: 1, ..row("Bucket, one request at a time", vec![bucket()]) },
         Row { in_flight: 1, ..row("Three limits, one request at a time", three()) },
+        Row {
+            in_flight: 1,
+            ..row("Floor: the usual script, one at a time, through another thread", vec![bucket()])
+        },
         Row { is_cluster: true, ..row("Bucket, one Cluster shard", vec![bucket()]) },
         Row { is_cluster: true, ..row("Three limits, one Cluster shard", three()) },
     ];
 
+    let other_thread =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let filter = env::args().skip(1).find(|word| !word.starts_with("--")).unwrap_or_default();
     println!(
         "| Work | Ours, requests/s | Usual, requests/s | Ratio | Ours, µs of Redis | Usual, µs of Redis |"
@@ -109,7 +115,11 @@ async fn main() {
     for row in rows.into_iter().filter(|row| format!("^{}$", row.name).contains(&filter)) {
         let server = if row.is_cluster { one_shard() } else { Server::start() };
         let keys = row.keys();
-        let contenders = [ours(&row, server.url()).await, usual(&row, server.url()).await];
+        let first = match row.name.starts_with("Floor") {
+            true => usual(&row, other_thread.spawn(connect(server.url())).await.unwrap()).await,
+            false => ours(&row, server.url()).await,
+        };
+        let contenders = [first, usual(&row, connect(server.url()).await).await];
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..ROUNDS {
             for (contender, samples) in contenders.iter().zip(&mut samples) {
@@ -130,7 +140,8 @@ async fn main() {
     if far.name.contains(&filter) {
         let server = Server::start();
         let url = proxy::far_from(&server, Duration::from_millis(5));
-        let trip = median_wait(&usual(&far, url.clone()).await, &far.keys(), 1).await;
+        let trip =
+            median_wait(&usual(&far, connect(url.clone()).await).await, &far.keys(), 1).await;
         let wait = median_wait(&ours(&far, url).await, &far.keys(), far.in_flight).await;
         println!(
             "{}: the median wait is {:.2} round trips of {trip:.1?}",
@@ -138,6 +149,7 @@ async fn main() {
             wait.div_duration_f64(trip)
         );
     }
+    other_thread.shutdown_background();
 }
 
 fn one_shard() -> Server {
@@ -173,14 +185,17 @@ async fn ours(row: &Row, url: String) -> Contender {
     })
 }
 
-/// Only the calls, with no Layer, and all of a request's in one pipeline.
-async fn usual(row: &Row, url: String) -> Contender {
+/// The connection's I/O is done by the runtime that runs this.
+async fn connect(url: String) -> MultiplexedConnection {
     let client = redis::Client::open(url).unwrap();
     let config = redis::AsyncConnectionConfig::new()
         .set_response_timeout(None)
         .set_pipeline_buffer_size(1_024);
-    let mut connection =
-        client.get_multiplexed_async_connection_with_config(&config).await.unwrap();
+    client.get_multiplexed_async_connection_with_config(&config).await.unwrap()
+}
+
+/// Only the calls, with no Layer, and all of a request's in one pipeline.
+async fn usual(row: &Row, mut connection: MultiplexedConnection) -> Contender {
     let script = redis::Script::new(GCRA).load_async(&mut connection).await.unwrap();
     let limits = row.limits.len();
     Rc::new(move |key| {

@@ -66,6 +66,12 @@ pub(crate) fn layer(callers: &Callers) -> Row {
     }
 }
 
+pub(crate) fn two_threads(callers: &Callers) -> Row {
+    let floor = Floor::new();
+    let ours = crate::stress::on_two_threads(callers, move |key| floor.count(key.as_bytes()));
+    Row { ours, ..crate::stress::two_threads(callers) }
+}
+
 /// Inserting three headers whose values are ready made.
 pub(crate) fn headers(callers: &Callers) -> Row {
     static NAMES: [HeaderName; 3] = [

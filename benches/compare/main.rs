@@ -127,6 +127,8 @@ fn rows() -> Vec<(String, MakeRow)> {
         ("Cap, then credits, 300,000 keys", |it| paid::overage(&it.sized(300_000, 40), Host::Bare)),
         ("Floor: a Layer with only a clock, a hash, a lock and a table", floors::layer),
         ("Floor: the same as a handle", floors::check),
+        ("Floor: the same, two threads", floors::two_threads),
+        ("Floor: the same Layer, 600,000 keys", |it| floors::layer(&it.sized(600_000, 40))),
         ("Floor: inserting three headers", floors::headers),
         ("Bucket, by address behind 10 proxies", forwarded::<0>),
         ("Bucket, by address behind 10 proxies, with 200 forged hops", forwarded::<200>),

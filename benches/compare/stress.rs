@@ -1,7 +1,6 @@
 //! Work that must stay cheap when a window or the store is full, or two threads contend.
 
 use std::{
-    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -93,32 +92,33 @@ pub(crate) fn flood() -> Row {
     repeating(call)
 }
 
-pub(crate) fn two_threads(callers: &Callers) -> Row {
-    fn on_two_threads(
-        keys: Arc<[String]>,
-        check: impl Fn(&String) -> bool + Sync + 'static,
-    ) -> Contender {
-        Contender::new(move |calls| {
-            let run = |skip| {
-                let start = Instant::now();
-                assert!(keys.iter().cycle().skip(skip).take(calls).all(&check));
-                start.elapsed()
-            };
-            thread::scope(|scope| {
-                let other = scope.spawn(|| run(keys.len() / 2));
-                (run(0) + other.join().unwrap()) / 2
-            })
+pub(crate) fn on_two_threads(
+    callers: &Callers,
+    check: impl Fn(&String) -> bool + Sync + 'static,
+) -> Contender {
+    let keys: Vec<String> = callers.keys().collect();
+    Contender::new(move |calls| {
+        let run = |skip| {
+            let start = Instant::now();
+            assert!(keys.iter().cycle().skip(skip).take(calls).all(&check));
+            start.elapsed()
+        };
+        thread::scope(|scope| {
+            let other = scope.spawn(|| run(keys.len() / 2));
+            (run(0) + other.join().unwrap()) / 2
         })
-    }
-    let keys: Arc<[String]> = callers.keys().collect();
+    })
+}
+
+pub(crate) fn two_threads(callers: &Callers) -> Row {
     let ours = Limiter::builder().limit(our_bucket()).build().unwrap();
     let (usual, fastest) = crate::peers::governors();
     Row {
         baseline: None,
-        ours: on_two_threads(keys.clone(), move |key| at_once(ours.check(key)).is_ok()),
+        ours: on_two_threads(callers, move |key| at_once(ours.check(key)).is_ok()),
         peers: vec![
-            ("governor", on_two_threads(keys.clone(), usual)),
-            ("governor with foldhash", on_two_threads(keys, fastest)),
+            ("governor", on_two_threads(callers, usual)),
+            ("governor with foldhash", on_two_threads(callers, fastest)),
         ],
     }
 }

@@ -50,7 +50,7 @@ impl Exemptions {
 
     #[inline]
     pub(crate) fn covers_client(&self, client: &Client) -> bool {
-        client.is_in(&self.addresses)
+        self.has_addresses() && client.is_in(&self.addresses)
     }
 }
 

@@ -192,8 +192,11 @@ fn every_refusal() -> Vec<Reply> {
     let guard = lockout(&clock, 1).build().unwrap();
     let meanwhile = guard.layer(Api::default());
     let withholding = guard.layer(service_fn(move |request: Req| {
-        meanwhile.ask(keyed("wrong"));
-        Api::default().oneshot(request)
+        let wrong = meanwhile.clone().oneshot(keyed("wrong"));
+        async {
+            wrong.await?;
+            Api::default().oneshot(request).await
+        }
     }));
     vec![
         named.ask(request()),

@@ -237,16 +237,16 @@ fn lone_request_is_one_call_and_a_crowd_shares_them() {
     block_on(limiter.store().flush()).unwrap();
 
     // Each request's settlement goes with the next request, unless a timer finds it first.
-    let before = server.calls("evalsha");
+    let before = server.script_calls();
     assert_eq!(passes(&limiter, "a", 100), 100);
-    assert!((100..103).contains(&(server.calls("evalsha") - before)));
+    assert!((100..103).contains(&(server.script_calls() - before)));
 
     server.signal(rustix::process::Signal::STOP);
     let mut crowd: Vec<_> = (0..2_000_u64).map(|key| Box::pin(limiter.check(key))).collect();
     crowd.iter_mut().for_each(|check| assert!(check.now_or_never().is_none()));
     server.signal(rustix::process::Signal::CONT);
     assert!(block_on(join_all(crowd)).iter().all(Result::is_ok));
-    assert!(server.calls("evalsha") - before < 100 + 30);
+    assert!(server.script_calls() - before < 100 + 30);
 }
 
 #[test]
@@ -271,12 +271,12 @@ fn flood_from_a_refused_key_a_locked_address_or_a_clean_one_asks_a_few_times_a_s
 
     // Two seconds, with eight requests at once in each millisecond.
     let calls_for = |burst: &dyn Fn() -> Vec<u16>, status| {
-        let before = server.calls("evalsha");
+        let before = server.script_calls();
         for _ in 0..2_000 {
             assert_eq!(burst(), [status; 8]);
             clock.advance(Duration::from_millis(1));
         }
-        server.calls("evalsha") - before
+        server.script_calls() - before
     };
     macro_rules! burst {
         ($service:expr, $peer:expr) => {

@@ -96,7 +96,7 @@ fn all_limits_take_one_script_call_and_the_headers_tell_of_each_unit() {
     assert_eq!(call("demo-acme-1", (19_991, 1)), (429, [59, 19_990, 5_990]));
 
     // One call admits it, and one that nobody waits for settles it.
-    let before = server.calls("evalsha");
+    let before = server.script_calls();
     let reply = fleet.runtime.block_on(fleet.callers[1].send({
         let mut request =
             request().to("POST /v1/chat").header("authorization", "Bearer demo-acme-2");
@@ -104,7 +104,7 @@ fn all_limits_take_one_script_call_and_the_headers_tell_of_each_unit() {
         request.header("content-type", "application/json")
     }));
     block_on(fleet.stores[1].flush()).unwrap();
-    assert_eq!((reply.status, server.calls("evalsha") - before), (200, 2));
+    assert_eq!((reply.status, server.script_calls() - before), (200, 2));
 }
 
 #[test]

@@ -90,12 +90,12 @@ fn stream_that_adds_each_token_makes_at_most_five_calls_a_second() {
     let (_turn, server) = (turn(), Server::start());
     let [limiter, other] = [(); 2].map(|()| prepaid(patient(&server), 100_000));
     let stream = block_on(limiter.check("a")).unwrap();
-    let (before, start) = (server.calls("evalsha"), Instant::now());
+    let (before, start) = (server.script_calls(), Instant::now());
     for _ in 0..3_000 {
         stream.meter().add(1);
         thread::sleep(MILLISECOND);
     }
-    let calls = server.calls("evalsha") - before;
+    let calls = server.script_calls() - before;
     assert!(calls > 0 && calls as f64 <= 5.0 * start.elapsed().as_secs_f64(), "{calls}");
     eventually("all of it is stored", || remaining(&other, "a") == 97_000);
 }

@@ -45,7 +45,7 @@ fn suite_that_memory_passes_is_passed_by_redis() {
     let mut suite = Command::new(env::current_exe().unwrap());
     let run = suite.args(SUITE).env(REDIS_URL_VARIABLE, server.url()).output().unwrap();
     assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stdout));
-    assert!(server.calls("evalsha") > 100_000, "the suite did not use Redis");
+    assert!(server.script_calls() > 100_000, "the suite did not use Redis");
 }
 
 /// Costs and times are thousandths of the limit and of the period.
@@ -127,7 +127,8 @@ fn play(store: Store, setting: &Setting, steps: &[Step]) -> Vec<String> {
 #[ignore = "needs redis-server"]
 fn huge_limits_long_logs_refunds_and_new_counts_agree_to_the_microsecond() {
     let _turn = turn();
-    let server = Server::start();
+    // A shard runs the Lua as a function, which keeps tables from one call to the next.
+    let [server] = server::cluster_with([String::new()]);
     let setting = (
         prop::sample::select(vec![0, 0, 0, 1, 1, 2, 3]),
         prop_oneof![1..2_000_u64, 1..MAX_COUNT / 2, Just(MAX_COUNT / 2)],
@@ -146,8 +147,8 @@ fn huge_limits_long_logs_refunds_and_new_counts_agree_to_the_microsecond() {
             server.command("FLUSHALL");
             let setting = Setting { kind, count, period };
             let in_memory = play(MemoryStore::new().into(), &setting, &steps);
-            let in_redis =
-                play(patient(&server).on_outage(Outage::RefuseAll).into(), &setting, &steps);
+            let store = RedisStore::cluster([server.url()]).deadline(MINUTE);
+            let in_redis = play(store.on_outage(Outage::RefuseAll).into(), &setting, &steps);
             for (expected, answer) in in_memory.iter().zip(&in_redis) {
                 prop_assert_eq!(expected, answer);
             }

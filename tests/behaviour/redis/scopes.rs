@@ -15,7 +15,7 @@ fn cluster_agrees_with_the_model_of_scopes_and_units() {
         let prefix = format!("run-{}", stores.replace(stores.get() + 1));
         connected(RedisStore::cluster([nodes[0].url()]).prefix(prefix).deadline(MINUTE))
     });
-    assert!(nodes.iter().map(|node| node.calls("evalsha")).sum::<u64>() > 1_000);
+    assert!(nodes.iter().map(|node| node.script_calls()).sum::<u64>() > 1_000);
 }
 
 #[test]

@@ -102,6 +102,11 @@ impl Server {
         line.map_or(0, |line: String| line.split(['=', ',']).nth(1).unwrap().parse().unwrap())
     }
 
+    /// How often the store's Lua has run, as a script or as a function.
+    pub(crate) fn script_calls(&self) -> u64 {
+        self.calls("evalsha") + self.calls("fcall")
+    }
+
     fn config(&self) -> PathBuf {
         self.folder.path().join("redis.conf")
     }

@@ -4,7 +4,11 @@ use redis::InfoDict;
 use rustix::process::Signal;
 use tower_quota::{Cause, Credits, UsageCap};
 
-use super::{load::Load, server::cluster, *};
+use super::{
+    load::Load,
+    server::{cluster, cluster_with},
+    *,
+};
 
 /// A primary, its replica, and a Sentinel that knows of both.
 pub(super) fn watched_pair() -> [Server; 3] {
@@ -189,4 +193,26 @@ fn frozen_cluster_node_takes_only_its_own_keys_with_it() {
     nodes[0].signal(Signal::CONT);
     load.recovers();
     load.balances();
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn shard_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() {
+    let _turn = turn();
+    for fault in ["FUNCTION FLUSH", "CONFIG SET maxmemory 1"] {
+        let [node] = cluster_with([String::new()]);
+        if node.query::<String>("INFO server").contains("redis_version:6.") {
+            return;
+        }
+        let store = || connected(RedisStore::cluster([node.url()]).deadline(MINUTE));
+        let [one, other] = [(); 2].map(|()| limiter(store(), None, FixedWindow::new(10, HOUR)));
+        let scripts = node.calls("evalsha");
+        assert_eq!([&one, &other, &one].map(|it| passes(it, "a", 2)), [2; 3]);
+        assert_eq!(node.calls("evalsha"), scripts);
+
+        node.command(fault);
+        assert_eq!(remaining(&one, "a"), 4, "{fault}");
+        node.command("CONFIG SET maxmemory 0");
+        assert_eq!([&one, &other].map(|it| passes(it, "a", 3)), [3, 1], "{fault}");
+    }
 }

@@ -1,6 +1,7 @@
 //! The script's arguments and its reply, which are MessagePack since Lua reads and writes that in C.
 
 pub(super) mod ops;
+mod program;
 mod reply;
 mod spec;
 
@@ -9,8 +10,11 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use redis::Cmd;
 use rmp::encode::{self, ByteBuf};
 
-pub(super) use self::reply::{Garbled, KeyResult, Reply};
 use self::spec::RuleSpec;
+pub(super) use self::{
+    program::{Program, SCRIPT},
+    reply::{Garbled, KeyResult, Reply},
+};
 use super::RedisSettings;
 use crate::{
     limit::{FailureRule, Moment},
@@ -21,20 +25,6 @@ use crate::{
         time::{CENTURY, DAY, HOUR, Micros, Now, SECOND, Tick, micros},
     },
 };
-
-pub(super) const SCRIPT: &str = concat!(
-    include_str!("../script/base.lua"),
-    include_str!("../script/window.lua"),
-    include_str!("../script/bucket.lua"),
-    include_str!("../script/counters.lua"),
-    include_str!("../script/leases.lua"),
-    include_str!("../script/money.lua"),
-    include_str!("../script/states.lua"),
-    include_str!("../script/charge.lua"),
-    include_str!("../script/journal.lua"),
-    include_str!("../script/steps.lua"),
-    include_str!("../script/main.lua"),
-);
 
 /// In every key's name. Change it with the meaning of anything that the script stores.
 pub(super) const FORMAT: &str = "1";
@@ -48,7 +38,7 @@ const LAST_MOMENT: Micros = (1 << 53) - CENTURY - 400 * DAY;
 /// Where things are in a key's part of the steps.
 const KEY_COUNT_AT: usize = 0;
 const LAST_INDEX_AT: usize = 5;
-const STEPS_AT: usize = 10;
+const SCOPED_COUNT_AT: usize = 10;
 
 /// In the name of a lockout's list of addresses.
 pub(super) const LOCKS_TAG: &str = "locks";
@@ -93,8 +83,10 @@ pub(super) struct Call {
     scoped_keys: Vec<String>,
     /// The digests of those that belong to the last of `keys`.
     own_scoped: Vec<KeyDigest>,
-    /// Each list of limits is written once, and known by its place.
-    set_ids: Vec<SetId>,
+    /// Each list of limits is written once, and known by its place. These are where each is in `sets`.
+    set_ranges: Vec<Range<usize>>,
+    /// The places of those that can be told again without being written out.
+    set_ids: Vec<(SetId, usize)>,
     sets: ByteBuf,
     steps: ByteBuf,
     step_values: u32,
@@ -107,7 +99,6 @@ enum SetId {
     /// Lists are known by their addresses, which hold until the call is finished.
     Limits {
         rules: usize,
-        parts: Option<usize>,
         range: Range<usize>,
         billing_day: (Option<u8>, bool),
         hour: u64,
@@ -124,6 +115,7 @@ impl Call {
             keys: Vec::new(),
             scoped_keys: Vec::new(),
             own_scoped: Vec::new(),
+            set_ranges: Vec::new(),
             set_ids: Vec::new(),
             sets: open_array(),
             steps: open_array(),
@@ -137,15 +129,16 @@ impl Call {
         self.keys.push(name);
         self.own_scoped.clear();
         let (start, values_before) = (self.steps.as_vec().len(), self.step_values);
-        for _ in [KEY_COUNT_AT, LAST_INDEX_AT] {
+        for _ in [KEY_COUNT_AT, LAST_INDEX_AT, SCOPED_COUNT_AT] {
             let Ok(()) = encode::write_u32(&mut self.steps, 0);
             self.step_values += 1;
         }
         write(self);
+        fill_in(&mut self.steps, start + SCOPED_COUNT_AT, self.own_scoped.len() as u32);
 
         let (earlier, part) = self.steps.as_slice().split_at(start);
         let (last_start, key_count) = &mut self.last_part;
-        let is_same = |last: &[u8]| last[STEPS_AT..] == part[STEPS_AT..];
+        let is_same = |last: &[u8]| last[SCOPED_COUNT_AT..] == part[SCOPED_COUNT_AT..];
         if *key_count > 0 && is_same(&earlier[*last_start..]) {
             self.steps.as_mut_vec().truncate(start);
             (self.step_values, *key_count) = (values_before, *key_count + 1);
@@ -206,14 +199,13 @@ impl Call {
         // A cap's periods are worked out from an hour back, since the server's clock is not ours.
         let hour = (self.caller.date / HOUR).saturating_sub(1);
         let from = Moment { unix: hour * HOUR, ..charge.now };
-        let parts = charge.parts.as_ref().map(|parts| Arc::as_ptr(parts).addr());
-        let id = SetId::Limits {
+        let id = charge.parts.is_none().then(|| SetId::Limits {
             rules: Arc::as_ptr(rules).addr(),
-            parts,
             range: range.clone(),
             billing_day: (from.billing_day, from.moves_period),
             hour,
-        };
+        });
+        let parts = charge.parts.as_ref();
         self.set(id, |call| {
             let spec = |limit| {
                 let part = target.part(limit);
@@ -233,7 +225,7 @@ impl Call {
         self.limits(target, 0..target.rules.len())
     }
 
-    /// Returns the place of a scoped hash among the call's. It has its key's hash tag, and so its slot.
+    /// Returns the place of a scoped hash among its key's. It has its key's hash tag, and so its slot.
     fn scoped_key(&mut self, digest: KeyDigest) -> u64 {
         let own = self.own_scoped.iter().position(|&known| known == digest).unwrap_or_else(|| {
             let owner = self.keys.last().map_or("", String::as_str);
@@ -241,28 +233,47 @@ impl Call {
             self.own_scoped.push(digest);
             self.own_scoped.len() - 1
         });
-        (self.scoped_keys.len() - self.own_scoped.len() + own + 1) as u64
+        own as u64 + 1
     }
 
     pub(super) fn lockout(&mut self, rule: &FailureRule) -> &mut Self {
-        self.set(SetId::Lockout(*rule), |_| RuleSpec::of_lockout(rule).into())
+        self.set(Some(SetId::Lockout(*rule)), |_| RuleSpec::of_lockout(rule).into())
     }
 
-    fn set(&mut self, id: SetId, specs: impl FnOnce(&mut Self) -> Vec<RuleSpec>) -> &mut Self {
-        let place = self.set_ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+    fn set(
+        &mut self,
+        id: Option<SetId>,
+        specs: impl FnOnce(&mut Self) -> Vec<RuleSpec>,
+    ) -> &mut Self {
+        let known = id.as_ref().and_then(|id| self.set_ids.iter().find(|(known, _)| known == id));
+        let place = known.map(|&(_, place)| place).unwrap_or_else(|| {
             let specs = specs(self);
-            let Ok(_) = encode::write_array_len(&mut self.sets, specs.len() as u32);
-            for RuleSpec { field, kind, numbers } in specs {
-                write_table(&mut self.sets, &[("field", &field), ("kind", kind)], &numbers);
-            }
-            self.set_ids.push(id);
-            self.set_ids.len() - 1
+            let place = self.write_set(specs);
+            self.set_ids.extend(id.map(|id| (id, place)));
+            place
         });
         self.number(place as u64 + 1)
     }
 
-    /// `script` is the hash that the server knows it by.
-    pub(super) fn finish(mut self, script: &str) -> Cmd {
+    /// Returns the list's place, which is that of a recent one if they are the same.
+    fn write_set(&mut self, specs: Vec<RuleSpec>) -> usize {
+        const RECENT: usize = 8;
+        let start = self.sets.as_vec().len();
+        let Ok(_) = encode::write_array_len(&mut self.sets, specs.len() as u32);
+        for RuleSpec { field, kind, numbers } in specs {
+            write_table(&mut self.sets, &[("field", &field), ("kind", kind)], &numbers);
+        }
+        let (sets, ranges) = (self.sets.as_mut_vec(), &mut self.set_ranges);
+        let mut recent = ranges.len().saturating_sub(RECENT)..ranges.len();
+        if let Some(place) = recent.find(|&place| sets[ranges[place].clone()] == sets[start..]) {
+            sets.truncate(start);
+            return place;
+        }
+        ranges.push(start..sets.len());
+        ranges.len() - 1
+    }
+
+    pub(super) fn finish(mut self, program: &Program) -> Cmd {
         let Instance { instance, lease, time, .. } = self.caller;
         // Keys expire in real time, which goes on while a manual clock stands still.
         let spare = if self.has_manual_clock { HOUR } else { 2 * SECOND };
@@ -276,15 +287,12 @@ impl Call {
         ];
         let mut heading = ByteBuf::new();
         write_table(&mut heading, &[], &numbers[..numbers.len() - usize::from(time.is_none())]);
-        fill_in(&mut self.sets, 0, self.set_ids.len() as u32);
+        fill_in(&mut self.sets, 0, self.set_ranges.len() as u32);
         fill_in(&mut self.steps, 0, self.step_values);
 
-        let mut command = redis::cmd("EVALSHA");
-        command
-            .arg(script)
-            .arg(self.keys.len() + self.scoped_keys.len())
-            .arg(self.keys)
-            .arg(self.scoped_keys);
+        let mut command = Cmd::with_capacity(8, 256);
+        program.start_call(&mut command);
+        command.arg(self.keys.len() + self.scoped_keys.len()).arg(self.keys).arg(self.scoped_keys);
         command.arg(heading.as_slice()).arg(self.sets.as_slice()).arg(self.steps.as_slice());
         command
     }
@@ -373,7 +381,7 @@ mod tests {
                 places.extend([one, other, one].map(|digest| call.scoped_key(digest)));
             });
         }
-        assert_eq!(places, [1, 2, 1, 3, 4, 3]);
+        assert_eq!(places, [1, 2, 1, 1, 2, 1]);
         let tags: Vec<_> = call.scoped_keys.iter().map(|name| &name[..4]).collect();
         assert_eq!(tags, ["{a}:", "{a}:", "{b}:", "{b}:"]);
     }

@@ -14,7 +14,7 @@ use crate::{
     error::StoreError,
     store::redis::{
         RedisSettings,
-        codec::{Call, FORMAT, Instance, Reply, SCRIPT},
+        codec::{Call, FORMAT, Instance, Program, Reply, SCRIPT},
     },
     util::{clock::unix_time, log, time::micros},
 };
@@ -92,7 +92,7 @@ impl Keeper {
 
         let skew = skew_of(time).filter(|_| !settings.uses_own_clock);
         let mut server = Server {
-            script,
+            program: Program { hash: script, is_function: false },
             skew: skew.unwrap_or(0),
             round_trip,
             is_sharded: servers.is_cluster(),
@@ -100,14 +100,17 @@ impl Keeper {
             eviction_policy: eviction_policy(info.as_ref()),
         };
         // A call with no steps shows that the script can run, and in time. Its keys are in two slots.
-        loop {
+        let probe = |server: &Server| {
             let date = unix_time().saturating_add_signed(server.skew);
             let mut call = Call::new(Instance::new(0, settings, date, server.needs_time));
             call.key(own_key.clone(), |_| {});
             if !server.is_sharded {
                 call.key(key("other"), |_| {});
             }
-            match &ask_one(&mut redis, call.finish(&server.script), settings.deadline).await? {
+            call.finish(&server.program)
+        };
+        loop {
+            match &ask_one(&mut redis, probe(&server), settings.deadline).await? {
                 Value::ServerError(error) => match error.code() {
                     "CROSSSLOT" if !server.is_sharded => server.is_sharded = true,
                     // The slot is on its way to or from this server.
@@ -128,6 +131,15 @@ impl Keeper {
                     break;
                 }
             }
+        }
+        if server.is_sharded {
+            // Loading fails if another instance has done it, so only a call shows whether it is there.
+            server.program.is_function = true;
+            let mut questions = Pipeline::new();
+            questions.cmd("FUNCTION").arg("LOAD").arg(server.program.library());
+            questions.add_command(probe(&server));
+            let answers = ask(&mut redis, &questions, CONNECT_TIMEOUT).await?;
+            server.program.is_function = answers.last().is_some_and(|it| Reply::open(it).is_ok());
         }
         Ok(Connection {
             redis,

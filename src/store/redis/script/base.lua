@@ -1,5 +1,7 @@
 -- What every part of the script shares: the call, the time, and the hash of the key at hand.
 --
+-- As a script, all of this runs for each call. As a function, it runs once, and then only `serve` does.
+--
 -- Numbers are doubles, and so exact only below 2^53. Times are in microseconds.
 
 local command, pack, unpack_struct = redis.call, struct.pack, struct.unpack
@@ -12,20 +14,14 @@ local FOREVER = 2 ^ 53
 local DAY = 86400e6
 local CENTURY = 36525 * DAY
 
-local call = cmsgpack.unpack(ARGV[1])
+-- The call's heading, its lists of limits, its steps, and the server's time.
+local call, sets, input, real_time
 
-local real_time = call.time
-if not real_time then
-  local time = command('TIME')
-  real_time = time[1] * 1e6 + time[2]
-end
-
--- State that is further ahead of the clock than this shows that the clock has stepped back. Instances
--- that go by their own clocks may just disagree.
-local CLOCK_SLACK = call.time and FOREVER or 1e6
+-- State that is further ahead of the clock than this shows that the clock has stepped back.
+local clock_slack
 
 -- For durations and for calendars. Only a manual clock sets them apart from the real time.
-local now, date = real_time, real_time
+local now, date
 
 -- One hash holds all that a Layer knows of a key. Each value of a scope has one of its own, so that it
 -- expires by itself. A hash has:
@@ -34,12 +30,12 @@ local now, date = real_time, real_time
 --   touched  the `count` of them that have changed
 --   changes  other fields, which are to be written, or if false, deleted
 --   needed   until when it must now live, if it is not known to live that long
-local function new_hash(key)
-  return { key = key, states = {}, touched = {}, count = 0 }
+local function new_hash()
+  return { key = false, states = {}, touched = {}, count = 0, changes = nil, needed = nil }
 end
 
 -- The hash of the key at hand. One table serves key after key: making tables is what Lua is slowest at.
-local own = new_hash()
+local own
 
 local function get(hash, field)
   local changes = hash.changes

@@ -2,8 +2,7 @@
 -- What every request asks of a key. A step takes its arguments from `input`, after its own name at
 -- `index`, adds its answer to `output`, and returns the index of the next step.
 
-local input = cmsgpack.unpack(ARGV[3])
-local output, length = { real_time }, 1
+local output, length
 local steps = {}
 
 function steps.clock(index)

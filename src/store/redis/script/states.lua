@@ -3,23 +3,25 @@
 --
 -- A script has no rollback, so nothing is written until all of a key's steps have succeeded.
 
-local made, scoped = {}, {}
+local made = {}
 
 -- The scoped hashes that the key at hand has changed.
 local changed_scopes
 
-local sets = cmsgpack.unpack(ARGV[2])
-for _, set in ipairs(sets) do
-  for _, limit in ipairs(set) do
-    local kind, hash, place = made[limit.kind] or kinds[limit.kind](), own, limit.scoped
-    if place then
-      hash = scoped[place] or new_hash(KEYS[call.keys + place])
-      scoped[place] = hash
+-- Gives each limit its kind, its hash and a table for its state. Hash 0 is the key's own.
+local function prepare_sets(text)
+  local lists, hashes, states = cmsgpack.unpack(text), { [0] = new_hash() }, {}
+  for _, set in ipairs(lists) do
+    for _, limit in ipairs(set) do
+      local kind, place = made[limit.kind] or kinds[limit.kind](), limit.scoped or 0
+      local hash = hashes[place] or new_hash()
+      local state = hash.states[limit.field] or {}
+      made[limit.kind], hashes[place], hash.states[limit.field], states[#states + 1] = kind, hash, state, state
+      limit.kind, limit.hash, limit.state = kind, hash, state
     end
-    local state = hash.states[limit.field] or {}
-    made[limit.kind], hash.states[limit.field] = kind, state
-    limit.kind, limit.hash, limit.state = kind, hash, state
   end
+  lists.hashes, lists.states = hashes, states
+  return lists
 end
 
 local function load(limit)
@@ -49,7 +51,7 @@ end
 -- State from further in the future than its period would block its key for longer than that.
 local function step_back(limit, state)
   local lead = state.latest - now
-  if lead > CLOCK_SLACK and lead > (limit.length or limit.limit * limit.parts_per_token / limit.parts_per_micro) then
+  if lead > clock_slack and lead > (limit.length or limit.limit * limit.parts_per_token / limit.parts_per_micro) then
     limit.kind.step_back(limit, state)
     state.kept, state.reset_at = 0, min(state.reset_at, now)
     touch(limit, state)

@@ -187,7 +187,7 @@ local function make_other_steps()
 
     -- If the clock has stepped back, the record goes back with it.
     local lead = max(failures.latest, failures.reset_at) - now
-    if lead > CLOCK_SLACK then
+    if lead > clock_slack then
       history.locked_until, history.counted_from = max(history.locked_until - lead, 0), max(history.counted_from - lead, 0)
       history.expires_at = history.counted_from + rule.memory
       window.step_back(counter, failures)

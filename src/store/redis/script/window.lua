@@ -9,10 +9,13 @@ function kinds.window()
   local CHUNK, CHUNK_START, CHUNK_FULL, MAX_CHUNKS = '<I7I7', 14, 490, 1000
   local window = {}
 
-  -- Remembered, since Lua is slow to turn a number into text.
+  -- The first ones are remembered, since Lua is slow to turn a number into text.
   local function chunk_field(limit, number)
-    limit[number] = limit[number] or string.format('%s#%d', limit.field, number)
-    return limit[number]
+    local field = limit[number] or string.format('%s#%d', limit.field, number)
+    if number <= 64 then
+      limit[number] = field
+    end
+    return field
   end
 
   local function read_chunk(limit, number)

@@ -30,6 +30,7 @@ const AGAIN: &str = "AGAIN ";
 pub(super) struct Batch {
     number: u64,
     pub(super) sent_at: Tick,
+    is_function: bool,
     keys: Vec<KeyDigest>,
     /// Which reply is each call's, and which of the keys.
     calls: Vec<(usize, Range<usize>)>,
@@ -54,8 +55,13 @@ impl Driver {
         let date = now.unix.saturating_add_signed(node.server.skew);
         let caller = Instance::new(self.instance, &self.settings, date, node.server.needs_time);
         self.serial += 1;
-        let mut batch =
-            Batch { number: self.serial, sent_at: now.tick, keys: Vec::new(), calls: Vec::new() };
+        let mut batch = Batch {
+            number: self.serial,
+            sent_at: now.tick,
+            is_function: node.server.program.is_function,
+            keys: Vec::new(),
+            calls: Vec::new(),
+        };
         let mut pipeline = Pipeline::new();
         if node.lacks_script {
             pipeline.cmd("SCRIPT").arg("LOAD").arg(SCRIPT);
@@ -66,7 +72,7 @@ impl Driver {
             }
             let first = batch.calls.last().map_or(0, |(_, keys)| keys.end);
             batch.calls.push((pipeline.len(), first..batch.keys.len()));
-            pipeline.add_command(call.finish(&node.server.script));
+            pipeline.add_command(call.finish(&node.server.program));
         };
 
         let (mut open, mut unfinished) = (None, Vec::new());
@@ -117,7 +123,7 @@ impl Driver {
         for (reply, keys) in &batch.calls {
             let keys = &batch.keys[keys.clone()];
             let outcome = match replies.as_ref().map(|replies| &replies[*reply]) {
-                Ok(Value::ServerError(error)) => self.redirect(place, number, keys, error),
+                Ok(Value::ServerError(error)) => self.redirect(place, &batch, keys, error),
                 Ok(reply) => self.read(place, number, keys, reply),
                 Err(cause) => Err((keys, cause.clone())),
             };
@@ -196,7 +202,7 @@ impl Driver {
     fn redirect<'a>(
         &mut self,
         node: usize,
-        batch: u64,
+        &Batch { number: batch, is_function, .. }: &Batch,
         keys: &'a [KeyDigest],
         error: &ServerError,
     ) -> Result<(), Unfit<'a>> {
@@ -211,6 +217,10 @@ impl Driver {
         let mut ask_node = None;
         match (error.code(), target) {
             ("NOSCRIPT", _) => self.nodes.all[node].lacks_script = true,
+            // A script can still read and refuse on a server that turns a whole function away.
+            _ if is_function && turns_function_away(error) => {
+                self.nodes.all[node].server.program.is_function = false;
+            }
             ("CROSSSLOT", _) => self.nodes.all[node].server.is_sharded = true,
             ("TRYAGAIN", _) => {}
             ("MOVED" | "ASK", _) if !servers.is_cluster() => {
@@ -260,6 +270,12 @@ impl Driver {
         self.queues.get_mut(&key).expect(IN_FLIGHT).resolve(batch, fate);
         self.schedule(key);
     }
+}
+
+/// Whether a function has been deleted, or was not started since it might write.
+fn turns_function_away(error: &ServerError) -> bool {
+    WRITES_REFUSED.iter().any(|code| code.trim_end() == error.code())
+        || error.details().is_some_and(|details| details.starts_with("Function not found"))
 }
 
 const IN_FLIGHT: &str = "a key in flight keeps its queue";

@@ -7,6 +7,7 @@ use redis::ConnectionAddr;
 use super::{Output, batch::Batch};
 use crate::{
     error::StoreError,
+    store::redis::codec::Program,
     store::{
         redis::{
             RedisSettings,
@@ -85,8 +86,7 @@ pub(super) enum NodeState {
 /// What a connection has found out about its server.
 #[derive(Clone, Default)]
 pub(in crate::store::redis::link) struct Server {
-    /// The hash that it knows the script by.
-    pub(in crate::store::redis::link) script: String,
+    pub(in crate::store::redis::link) program: Program,
     /// What to add to this machine's date to get the server's.
     pub(in crate::store::redis::link) skew: i64,
     /// The shortest that has been seen on this connection.

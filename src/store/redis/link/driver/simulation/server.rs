@@ -72,7 +72,7 @@ impl Servers {
         let mut run =
             Run { hash, instance, now, lease, sets: sets.as_array().unwrap(), answers: Vec::new() };
         let mut output = vec![now.into()];
-        match run.steps(&steps.as_array().unwrap()[2..]) {
+        match run.steps(&steps.as_array().unwrap()[3..]) {
             Ok(()) => {
                 output.push(run.answers.len().into());
                 output.extend(run.answers);
