@@ -244,13 +244,14 @@ fn counters_equal_what_a_client_saw_across_a_reload() {
 
         let text =
             String::from_utf8(running.app.ask(request().to("GET /metrics")).body.into()).unwrap();
-        let decisions = |layer, limit| {
+        let decisions = |layer, plan, limit| {
             ["admitted", "refused", "shadow"]
-                .map(|outcome| value(&text, "decisions_total", &[layer, limit, outcome]))
+                .map(|outcome| value(&text, "decisions_total", &[layer, plan, limit, outcome]))
         };
-        assert_eq!(decisions("api", "hourly"), [655, 20, 0]);
-        assert_eq!(decisions("api", "burst"), [20, 0, 5]);
-        assert_eq!(decisions("auth", "lockout"), [675 + 10, 4, 0]);
+        assert_eq!(decisions("api", "default", "hourly"), [630, 20, 0]);
+        assert_eq!(decisions("api", "pro", "hourly"), [25, 0, 0]);
+        assert_eq!(decisions("api", "pro", "burst"), [20, 0, 5]);
+        assert_eq!(decisions("auth", "", "lockout"), [675 + 10, 4, 0]);
         assert_eq!(value(&text, "locks_total", &["auth"]), 1);
         assert_eq!(value(&text, "store_keys", &["memory"]), 5);
     });
@@ -283,6 +284,31 @@ fn plain_layer_handle_meter_and_shadow_lockout_are_counted_too() {
             ["window-3600s", "cap-day", "lockout"].map(decisions),
             [[3, 4, 0], [1, 1, 0], [2, 0, 5]]
         );
+    });
+}
+
+#[test]
+fn units_are_counted_as_they_are_paid() {
+    alone(|metrics| {
+        let limiter = Limiter::builder()
+            .limit(SlidingWindow::new(100, HOUR).name("calls"))
+            .limit(UsageCap::daily(1_000).name("daily").unit("tokens").metered())
+            .store(MemoryStore::new())
+            .build()
+            .unwrap();
+        for added in [30, 12] {
+            let meter = at_once(limiter.check_n("a", 4)).unwrap().meter().unit("tokens");
+            at_once(meter.reserve(500)).unwrap();
+            meter.add(added);
+        }
+        at_once(limiter.cost("tokens", 7).check("a"))
+            .unwrap()
+            .finish(http::StatusCode::BAD_GATEWAY);
+        assert!(at_once(limiter.check_n("a", 99)).is_err());
+
+        let units =
+            |limit, unit| value(&metrics.render(), "units_total", &["default", limit, unit]);
+        assert_eq!((units("calls", "requests"), units("daily", "tokens")), (9, 42));
     });
 }
 

@@ -99,6 +99,8 @@ struct Caller {
     client: Client<HttpConnector, Full<Bytes>>,
     server: SocketAddr,
     until: Instant,
+    /// Whether the store stalls, so that a request for credits can get a 503.
+    has_outages: bool,
 }
 
 impl Caller {
@@ -106,7 +108,8 @@ impl Caller {
     async fn send(&self, path: &str, key: &str, address: u32) -> Response<Incoming> {
         let request = Req::default()
             .to(&format!("GET http://{}{path}", self.server))
-            .header("x-api-key", key);
+            .header("x-api-key", key)
+            .header("x-model", ["small", "large"][address as usize % 2]);
         let address = Ipv4Addr::from_bits(0x2000_0000 + address).to_string();
         self.client.request(request.header("x-forwarded-for", address)).await.unwrap()
     }
@@ -147,7 +150,8 @@ impl Caller {
         for round in self.rounds() {
             let mut response = self.send("/stream", "paying", 1).await;
             streams += u64::from(response.status() == 200);
-            assert!([200, 429].contains(&response.status().as_u16()));
+            let status = response.status().as_u16();
+            assert!(matches!(status, 200 | 429) || status == 503 && self.has_outages, "{status}");
             for _ in 0..round % 14 {
                 response.frame().await.transpose().unwrap();
             }
@@ -159,6 +163,7 @@ impl Caller {
     async fn flood(self, task: u32) -> u64 {
         let mut keys = 0;
         for caller in self.rounds().map(|round| 2 + task + 8 * round) {
+            // A store that is too small errs towards refusing, but not by a whole limit.
             assert_eq!(self.send("/", &format!("new-{caller}"), caller).await.status(), 200);
             keys += 1;
         }
@@ -173,13 +178,15 @@ fn resident_mib() -> f64 {
 }
 
 /// `others` gives the MiB that the store takes outside this process.
-async fn soak(store: Store, others: impl Fn() -> f64) {
+async fn soak(store: Store, has_outages: bool, others: impl Fn() -> f64) {
     rlimit::Resource::DATA.set(MEMORY_CAP, MEMORY_CAP).unwrap();
     let plan = Plan::new()
-        .route("/", SlidingWindow::new(PER_SECOND as u64, SECOND))
+        .route("/", SlidingWindow::new(PER_SECOND as u64, SECOND).each("model"))
+        .route("/", SlidingWindow::new(10_000, 20 * SECOND))
         .route("/stream", Concurrency::new(SLOTS))
         .route("/stream", Credits::new().metered());
     let limits = RateLimitLayer::builder(Key::header("x-api-key")).policy(Policy::new(plan));
+    let limits = limits.scope("model", Key::header("x-model"));
     let limits = limits.name("api").store(store.clone()).build().unwrap();
     let lockout = LockoutLayer::builder(ClientIp::behind(["127.0.0.1"])).cooldown(10 * SECOND);
     let lockout = lockout.name("auth").store(store.clone()).build().unwrap();
@@ -207,6 +214,7 @@ async fn soak(store: Store, others: impl Fn() -> f64) {
             client: Client::builder(TokioExecutor::new()).http2_only(true).build(connector),
             server,
             until,
+            has_outages,
         }
     };
     let honest = [(); HONEST_KEYS].map(|()| JoinSet::new());
@@ -261,8 +269,8 @@ fn assert_within_the_window(mut admitted: Vec<(Instant, Instant)>) -> usize {
 async fn assert_settled(limiter: &Limiter, books: &Books) {
     let start = Instant::now();
     let usage = loop {
-        let usage = limiter.route("/stream").usage("paying").await.unwrap();
-        if usage[0].used() == 0 {
+        let usage = limiter.route("/stream").usage("paying").await;
+        if let Some(usage) = usage.ok().filter(|usage| usage[0].used() == 0) {
             break usage;
         }
         assert!(start.elapsed() < 5 * SECOND, "a slot has leaked");
@@ -275,18 +283,32 @@ async fn assert_settled(limiter: &Limiter, books: &Books) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn soak_in_memory() {
-    soak(MemoryStore::new().max_keys(100_000).into(), || 0.0).await;
+    let store =
+        Store::from(MemoryStore::new().max_keys(setting("SOAK_SECONDS", 3) as usize * 20 + 500));
+    soak(store.clone(), false, || 0.0).await;
+    println!("{:?}", store.stats());
+    assert!(store.stats().evictions > 0, "the store was not too small");
 }
 
 #[cfg(feature = "redis")]
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs redis-server"]
 async fn soak_on_redis() {
-    let server = server::Server::with("maxmemory 64mb");
+    let server = server::Server::with("maxmemory 256mb");
     let used = || server.query::<redis::InfoDict>("INFO memory").get::<f64>("used_memory").unwrap();
-    let store = tower_quota::RedisStore::new(server.url()).deadline(MINUTE);
-    soak(store.on_outage(tower_quota::Outage::RefuseAll).into(), || used() / f64::from(1 << 20))
-        .await;
+    let store = Store::from(tower_quota::RedisStore::new(server.url()));
+    store.ready().await.unwrap();
+    let stall = async {
+        loop {
+            sleep(2 * SECOND).await;
+            // Unlike a stopped process, a server that is paused is sure to come back.
+            server.command("CLIENT PAUSE 300");
+        }
+    };
+    tokio::select! {
+        () = soak(store, true, || used() / f64::from(1 << 20)) => {}
+        () = stall => {}
+    }
 }
 
 #[test]

@@ -40,7 +40,8 @@ struct Row {
     peers: Vec<(&'static str, Contender)>,
 }
 
-type Named<T> = (&'static str, T);
+type InHost = (&'static str, fn(&Callers, Host) -> Row);
+type Elsewhere = (&'static str, fn(&Callers) -> Row);
 type MakeRow = Box<dyn Fn(&Callers) -> Row>;
 
 fn main() {
@@ -86,7 +87,7 @@ fn main() {
 
 fn rows() -> Vec<(String, MakeRow)> {
     let mut rows = Vec::<(String, MakeRow)>::new();
-    let in_every_host: [Named<fn(&Callers, Host) -> Row>; 12] = [
+    let in_every_host: [InHost; 12] = [
         ("Bucket, no headers", bucket),
         ("Bucket, headers", |callers, host| bucket_with_headers(callers, host, ENOUGH)),
         ("Window, no headers", window),
@@ -110,7 +111,7 @@ fn rows() -> Vec<(String, MakeRow)> {
             rows.push((format!("{prefix}{name}"), Box::new(move |callers| make(callers, host))));
         }
     }
-    let others: &[Named<fn(&Callers) -> Row>] = &[
+    let others: &[Elsewhere] = &[
         ("Handle", handle),
         ("Handle, two threads", stress::two_threads),
         ("Handle, two threads on one key", |it| stress::two_threads(&it.sized(1, 40))),

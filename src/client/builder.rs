@@ -65,6 +65,10 @@ impl PoliteBuilder {
     }
 
     /// Checks the settings and makes the Layer and its state.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is out of bounds or at odds with another. The error names the setting.
     pub fn build(self) -> Result<PoliteLayer, BuildError> {
         let mut credential_headers = vec![AUTHORIZATION, HeaderName::from_static("x-api-key")];
         for name in self.credential_headers {

@@ -24,6 +24,8 @@ pub struct PoliteService<S> {
     config: Arc<Config>,
 }
 
+crate::util::accessors::inner_accessors!(PoliteService);
+
 impl<S> PoliteService<S> {
     pub(super) fn new(inner: S, config: Arc<Config>) -> Self {
         Self { inner, config }

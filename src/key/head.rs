@@ -5,6 +5,20 @@ use http::{Extensions, HeaderMap, Method, Request, Uri, Version};
 /// A request without its body.
 ///
 /// Its `Debug` output has only the method and path, since the rest may hold credentials.
+///
+/// To test a function that takes one, make it from a request:
+///
+/// ```
+/// use tower_quota::RequestHead;
+///
+/// fn cost(request: RequestHead<'_>) -> u64 {
+///     if request.uri().path() == "/export" { 50 } else { 1 }
+/// }
+///
+/// let request = http::Request::get("/export").body(())?;
+/// assert_eq!(cost(RequestHead::from(&request)), 50);
+/// # Ok::<(), http::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct RequestHead<'a> {
     method: &'a Method,
@@ -48,6 +62,12 @@ impl<'a> RequestHead<'a> {
     #[inline]
     pub fn extensions(&self) -> &'a Extensions {
         self.extensions
+    }
+}
+
+impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
+    fn from(request: &'a Request<B>) -> Self {
+        Self::of(request)
     }
 }
 

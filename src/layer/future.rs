@@ -182,6 +182,8 @@ macro_rules! service_and_future {
             shared: std::sync::Arc<$shared>,
         }
 
+        $crate::util::accessors::inner_accessors!($service);
+
         pin_project_lite::pin_project! {
             #[doc = concat!("The future of [`", stringify!($service), "`].")]
             pub struct $future<S: tower_service::Service<http::Request<B>>, B> {

@@ -39,6 +39,8 @@ pub struct PeerAddrService<S> {
     peer: SocketAddr,
 }
 
+crate::util::accessors::inner_accessors!(PeerAddrService);
+
 impl<S: Service<Request<B>>, B> Service<Request<B>> for PeerAddrService<S> {
     type Response = S::Response;
     type Error = S::Error;

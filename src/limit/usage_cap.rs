@@ -86,8 +86,11 @@ impl UsageCap {
             });
             let zone = DateTimeParser::new().parse_time_zone(name).ok();
             zone.filter(|_| !is_ambiguous).ok_or_else(|| {
-                let problem =
+                let mut problem =
                     format!("{name:?} is not a name like Europe/Paris or an offset like +09:00");
+                if jiff::tz::db().is_definitively_empty() {
+                    problem += "; this system has no time zones, so turn on the `bundled-time-zones` feature";
+                }
                 BuildError::new("UsageCap::time_zone", problem)
             })
         })?;

@@ -15,6 +15,11 @@ type Rules = Arc<[Rule]>;
 impl Limiter {
     /// Where `key` stands under each of the plan's limits, or with a [`route`](Self::route), under
     /// those that apply to it. They are in the order they were added, routes last. It changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// Fails if Redis cannot be reached, or if this handle names a route, scope, unit or limit that the
+    /// policy does not have.
     pub async fn usage<'a>(
         &self,
         key: impl Into<KeyValue<'a>>,
@@ -37,6 +42,11 @@ impl Limiter {
     ///
     /// Credits, held slots and the totals of past periods stay as they are. A limit with scopes is
     /// reset only for the values that this handle has.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the change cannot be stored, or if this handle names a plan, route or scope that the policy
+    /// does not have.
     pub async fn reset<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<(), StoreError> {
         let (rules, charge) = self
             .target(&key.into(), 0, |policy| self.rules_to_change(policy))
@@ -46,7 +56,9 @@ impl Limiter {
 
     /// Does as [`reset`](Self::reset) does, for only the limit called `limit`.
     ///
-    /// It is an error if no window, bucket or cap has that name.
+    /// # Errors
+    ///
+    /// Fails as [`reset`](Self::reset) does, and if no window, bucket or cap has that name.
     pub async fn reset_limit<'a>(
         &self,
         key: impl Into<KeyValue<'a>>,
@@ -75,6 +87,11 @@ impl Limiter {
     ///
     /// `id` names this top-up, as a payment's id would. Repeating it adds nothing, so it is always
     /// safe to retry.
+    ///
+    /// # Errors
+    ///
+    /// After [`TopUpError::Store`] the amount may or may not have been added, so retry with the same `id`.
+    /// Any other [`TopUpError`] means that the input was wrong, and that nothing was changed.
     pub async fn top_up<'a>(
         &self,
         key: impl Into<KeyValue<'a>>,
@@ -88,6 +105,10 @@ impl Limiter {
     /// once that is stored. It is for a chargeback or a correction, and is not usage.
     ///
     /// Repeating `id` takes nothing more. It may be the id of a top-up, since the two are kept apart.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`top_up`](Self::top_up) does.
     pub async fn debit<'a>(
         &self,
         key: impl Into<KeyValue<'a>>,

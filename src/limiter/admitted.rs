@@ -58,9 +58,7 @@ impl Engine {
         charge: &Charge,
         decision: &Decision,
     ) -> Admitted {
-        for rule in &*set.rules {
-            rule.decisions.admitted.increment(1);
-        }
+        count_admission(set, charge, decision);
         let (key, cost, stamp) = (charge.key, charge.cost, decision.stamp.tick);
         Admitted::Final {
             engine: self.ticket,
@@ -80,9 +78,7 @@ impl Engine {
         caller: &dyn Fn() -> Caller,
         listener: Option<Listener>,
     ) -> OpenLedger {
-        for (_, rule) in set.rules.iter().enumerate().filter(|it| decision.has_charged(it.0)) {
-            rule.decisions.admitted.increment(1);
-        }
+        count_admission(set, charge, decision);
         self.note_shadow_hits(set, decision, charge.now.tick, caller);
         OpenLedger::new(self, set, (charge, decision), caller, listener)
     }
@@ -149,6 +145,21 @@ impl Admitted {
     pub(crate) fn end(self, ending: Ending) {
         if let Some(mut ledger) = self.into_ledger() {
             ledger.set_ending(ending);
+        }
+    }
+}
+
+/// A ledger counts the units of the limits that are not final, as they are paid.
+#[inline]
+fn count_admission(set: &RuleSet, charge: &Charge, decision: &Decision) {
+    if cfg!(feature = "metrics") {
+        for (_, part) in
+            charge.parts(&set.rules).enumerate().filter(|it| decision.has_charged(it.0))
+        {
+            part.rule.decisions.admitted.increment(1);
+            if let Some(cost) = part.cost.filter(|_| part.rule.is_final()) {
+                part.rule.units_charged.increment(cost);
+            }
         }
     }
 }

@@ -113,6 +113,11 @@ impl LimiterBuilder {
     }
 
     /// Checks the settings and makes the limiter.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is out of bounds or at odds with another, if there is no limit, or if there are
+    /// caps or credits and no store has been named. The error names the setting.
     pub fn build(self) -> Result<Limiter, BuildError> {
         let (ipv6_prefix, are_loggable) = (DEFAULT_IPV6_PREFIX, self.keys_are_loggable);
         let options = KeyOptions {

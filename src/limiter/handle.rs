@@ -98,7 +98,10 @@ impl Limiter {
 
     /// Charges `key` for one request under every limit, or refuses and charges nothing.
     ///
-    /// A route, scope, unit or limit that the policy does not have is refused as
+    /// # Errors
+    ///
+    /// Returns a [`Refusal`] if a limit has no room, or if the store cannot keep the charge. A route, scope,
+    /// unit or limit that the policy does not have is refused as
     /// [`Misconfigured`](crate::Cause::Misconfigured), and the refusal's message names it.
     #[inline]
     pub async fn check<'a>(&self, key: impl Into<KeyValue<'a>>) -> Result<Permit, Refusal> {
@@ -110,6 +113,10 @@ impl Limiter {
 
     /// Does as [`check`](Self::check) does, for `cost` requests. Named units keep their own
     /// [`cost`](Self::cost).
+    ///
+    /// # Errors
+    ///
+    /// It is refused as [`check`](Self::check) is.
     #[inline]
     pub async fn check_n<'a>(
         &self,
@@ -123,7 +130,11 @@ impl Limiter {
     }
 
     /// Puts `policy` in force at once, for the Layer and every handle. Usage carries over.
-    /// If it has a bad setting, the policy in force stays.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the policy has a bad setting, or renames a cap or credits without `stored_as`. The policy
+    /// in force then stays.
     pub fn replace(&self, policy: Policy) -> Result<(), BuildError> {
         self.engine.replace(policy)
     }

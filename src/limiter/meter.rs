@@ -81,6 +81,11 @@ impl Meter {
     ///
     /// They stay set aside until the request is over and its last meter is dropped, so reserved work
     /// never overdraws, even in a task that outlives the response.
+    ///
+    /// # Errors
+    ///
+    /// Returns a [`Refusal`] if a limit has no room, if the store cannot keep the charge, or if no plan
+    /// meters this unit. With `?`, it becomes the response that a Layer would have sent.
     pub async fn reserve(&self, units: u64) -> Result<(), Refusal> {
         self.claim(Purpose::Reserve, units).await
     }
@@ -89,6 +94,10 @@ impl Meter {
     /// any reservation first.
     ///
     /// Call it for each chunk or message, and the stream stops where the allowance does.
+    ///
+    /// # Errors
+    ///
+    /// It is refused as [`reserve`](Self::reserve) is.
     pub async fn charge(&self, units: u64) -> Result<(), Refusal> {
         self.claim(Purpose::Charge, units).await
     }

@@ -13,7 +13,10 @@ use crate::{
         LayerStore, StoredName,
         types::{RecordKind, Rule},
     },
-    util::{metrics::Decisions, statuses::Statuses},
+    util::{
+        metrics::{self, Decisions},
+        statuses::Statuses,
+    },
 };
 
 /// What a route may have that a name in a header may not.
@@ -80,6 +83,7 @@ pub(super) fn stored_names(policy: &Policy) -> Result<Vec<StoredName>, BuildErro
 /// What the limits of one plan are compiled against.
 pub(super) struct Compiler<'a> {
     pub(super) store: &'a LayerStore,
+    pub(super) plan: &'a str,
     pub(super) dimensions: &'a Dimensions,
     pub(super) header_unit: Option<&'a str>,
 }
@@ -111,7 +115,7 @@ impl Compiler<'_> {
 
     fn compile_one(&self, limit: &Limit, route: Option<&Route>) -> Result<Rule, BuildError> {
         check(limit)?;
-        let (Self { store, dimensions, header_unit }, options) = (self, limit.options());
+        let (Self { store, plan, dimensions, header_unit }, options) = (self, limit.options());
         let (algorithm, shape) = limit.checked()?;
         let class = algorithm.class();
         let name =
@@ -144,7 +148,13 @@ impl Compiler<'_> {
             stored_name: stored_name.as_str().into(),
             has_overage: options.overage.is_some(),
             is_overage: false,
-            decisions: Decisions::new(store.name.as_deref(), &name),
+            decisions: Decisions::new(store.name.as_deref(), plan, &name),
+            units_charged: metrics::units(
+                store.name.as_deref(),
+                plan,
+                &name,
+                options.unit.as_deref(),
+            ),
             name: name.into(),
             shape,
             class,

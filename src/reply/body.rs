@@ -22,6 +22,9 @@ pub(crate) trait BodyGuard: Send + Sync {
 
 pin_project! {
     /// The inner service's body, or the body of a refusal.
+    ///
+    /// A Layer outside a limiting one gets this in place of the inner body's type. If the compiler
+    /// reports a type mismatch there, see [how to write that Layer](crate::guide::servers#a-type-mismatch-with-responsebody).
     pub struct ResponseBody<B> {
         #[pin]
         inner: Option<B>,

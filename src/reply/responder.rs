@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use http::HeaderMap;
+use http::{HeaderMap, Response};
 use smallvec::SmallVec;
 
 use super::{
@@ -131,17 +131,17 @@ impl Responder {
         self.headers.is_ietf() || self.custom_headers.0.is_some()
     }
 
-    pub(crate) fn write_on_admission(
+    pub(crate) fn write_on_admission<B>(
         &self,
         report: impl FnOnce() -> Report,
-        headers: &mut HeaderMap,
+        response: &mut Response<B>,
     ) {
-        if self.needs_usage() && !is_shared(headers) {
+        if self.needs_usage() && !is_shared(response.headers()) {
             let report = report();
             if self.headers.are_sent_on_admission() {
-                self.headers.write(&report, headers);
+                self.headers.write(&report, response);
             }
-            self.write_custom(&report, headers);
+            self.write_custom(&report, response.headers_mut());
         }
     }
 

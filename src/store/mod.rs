@@ -77,12 +77,16 @@ impl Store {
         self.0.memory.stats()
     }
 
-    /// Waits for a Redis store's first attempt to connect, and says why if it is not connected now.
-    /// Call it after building the Layers: it also fails if one has caps or credits that the server may
-    /// evict, or [renames](crate::Credits::stored_as) one by mistake. Other stores are always ready.
+    /// Waits for a Redis store's first attempt to connect. Call it after building the Layers. Other
+    /// stores are always ready.
     ///
     /// Nothing needs to wait for this. It is for catching a wrong address or password at start-up,
     /// and for health checks.
+    ///
+    /// # Errors
+    ///
+    /// Fails with the cause if Redis is not connected now. It also fails if a Layer has caps or credits that
+    /// the server may evict, or [renames](crate::Credits::stored_as) one by mistake.
     pub async fn ready(&self) -> Result<(), StoreError> {
         #[cfg(feature = "redis")]
         if let Backend::Remote(redis) = &self.0.backend {
@@ -95,6 +99,10 @@ impl Store {
     ///
     /// Dropping the last clone of a store does the same. Call this before exiting if one may
     /// still be alive, in a static or a task.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be written, or if Redis cannot be reached. The store goes on trying.
     pub async fn flush(&self) -> Result<(), StoreError> {
         match &self.0.backend {
             Backend::Memory => Ok(()),

@@ -7,7 +7,12 @@ use smallvec::SmallVec;
 use crate::{
     key::ClientAddr,
     limit::{Algorithm, Class, Fit, MAX_COUNT, Moment, Shape, Spending, Usage},
-    util::{digest::KeyDigest, metrics::Decisions, statuses::Statuses, time::Micros},
+    util::{
+        digest::KeyDigest,
+        metrics::{Counter, Decisions},
+        statuses::Statuses,
+        time::Micros,
+    },
 };
 
 /// A limit whose settings have been checked. A store reads only the first group of fields.
@@ -37,6 +42,7 @@ pub(crate) struct Rule {
     /// The HTTP statuses that give the charge back.
     pub(crate) refund_on: Statuses,
     pub(crate) decisions: Decisions,
+    pub(crate) units_charged: Counter,
 }
 
 /// What one request asks of a list of rules. All of it is charged, or none.

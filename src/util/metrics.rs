@@ -31,16 +31,25 @@ pub(crate) struct Decisions {
 }
 
 impl Decisions {
-    pub(crate) fn new(layer: Option<&str>, limit: &str) -> Self {
+    /// The lockout has an empty `plan`.
+    pub(crate) fn new(layer: Option<&str>, plan: &str, limit: &str) -> Self {
         let [admitted, refused, shadow] = ["admitted", "refused", "shadow"].map(|outcome| {
             register!(
                 counter, describe_counter,
                 "tower_quota_decisions_total", "Requests, by what each limit decided",
-                "layer" => layer_label(layer), "limit" => limit, "outcome" => outcome
+                "layer" => layer_label(layer), "plan" => plan, "limit" => limit, "outcome" => outcome
             )
         });
         Self { admitted, refused, shadow }
     }
+}
+
+pub(crate) fn units(layer: Option<&str>, plan: &str, limit: &str, unit: Option<&str>) -> Counter {
+    register!(
+        counter, describe_counter,
+        "tower_quota_units_total", "Units that requests have been charged under each limit",
+        "layer" => layer_label(layer), "plan" => plan, "limit" => limit, "unit" => unit.unwrap_or("requests")
+    )
 }
 
 pub(crate) fn locks(layer: Option<&str>) -> Counter {

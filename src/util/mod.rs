@@ -1,7 +1,10 @@
 //! Small parts that know nothing of limits.
 
+pub(crate) mod accessors;
 pub(crate) mod cache;
 pub(crate) mod clock;
+#[cfg(feature = "redis")]
+pub(crate) mod deque;
 pub(crate) mod digest;
 pub(crate) mod header_scan;
 pub(crate) mod log;

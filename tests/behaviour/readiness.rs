@@ -51,3 +51,21 @@ async fn layers_are_not_ready_until_the_inner_service_is() {
     in_flight.await.unwrap();
     assert!(ServiceExt::<Req>::ready(&mut api).now_or_never().is_some());
 }
+
+#[test]
+fn each_service_gives_up_the_one_inside_it() {
+    use tower_quota::{AuthenticatedLayer, Key, PeerAddrLayer, RequestIdLayer};
+
+    let peer = PeerAddrLayer::new(([192, 0, 2, 1], 1).into());
+    let lockout = lockout(&ManualClock::new(), 1).build().unwrap();
+    let limits = once_for(Key::global()).build().unwrap();
+    let mut stack = tower::Layer::layer(
+        &(peer, RequestIdLayer::new(), lockout, AuthenticatedLayer::new(), limits),
+        Api::default(),
+    );
+    assert_eq!(stack.admits(2, request()), 1);
+    assert_eq!(stack.get_ref().get_ref().get_ref().get_ref().get_ref().calls(), 1);
+    *stack.get_mut().get_mut().get_mut().get_mut().get_mut() = Api::default();
+    let api = stack.into_inner().into_inner().into_inner().into_inner().into_inner();
+    assert_eq!((api.admits(2, request()), api.calls()), (2, 2));
+}

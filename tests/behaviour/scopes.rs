@@ -262,6 +262,23 @@ fn built_in_headers_keep_to_one_unit_and_the_body_names_the_limit() {
 }
 
 #[test]
+fn stacked_layers_keep_to_one_unit_whichever_is_tighter() {
+    let requests = || layer([window("requests", 50).into()]);
+    let tokens = |count| layer([window("tokens", count).unit("tokens").into()]);
+    let cents = || layer([window("cents", 5).unit("cents").into()]);
+    for (layers, limit) in [
+        ([requests(), tokens(100), tokens(200)], 50),
+        ([tokens(100), requests(), tokens(200)], 50),
+        ([tokens(100), tokens(200), requests()], 50),
+        ([tokens(100), cents(), tokens(200)], 100),
+    ] {
+        let api = <(_, _, _)>::from(layers).layer(Api::default());
+        let limits = [1, 95].map(|tokens| api.ask(costing(tokens)).number("x-ratelimit-limit"));
+        assert_eq!(limits, [Some(limit); 2]);
+    }
+}
+
+#[test]
 fn own_headers_see_every_enforced_limit_on_admissions_and_refusals() {
     let write = |allowances: &[Allowance], headers: &mut http::HeaderMap| {
         let each = allowances

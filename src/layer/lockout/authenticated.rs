@@ -38,6 +38,8 @@ pub struct AuthenticatedService<S> {
     inner: S,
 }
 
+crate::util::accessors::inner_accessors!(AuthenticatedService);
+
 impl<S: Service<Request<B>>, B> Service<Request<B>> for AuthenticatedService<S> {
     type Response = S::Response;
     type Error = S::Error;

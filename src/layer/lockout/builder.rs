@@ -167,12 +167,16 @@ impl LockoutBuilder {
     }
 
     /// Checks the settings and makes the Layer and its state.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is out of bounds or at odds with another. The error names the setting.
     pub fn build(self) -> Result<LockoutLayer, BuildError> {
         let resolver = self.client_ip.build()?;
         let name = self.store_config.name.clone();
         let rule = |scope| FailureRule::new(scope, self.failures, self.cooldown, self.cap);
         let locks = Locks::new(self.store_config, rule, resolver.ipv6_prefix, self.is_shadow)?;
-        let decisions = Decisions::new(name.as_deref(), "lockout");
+        let decisions = Decisions::new(name.as_deref(), "", "lockout");
         let responder = Responder::new(name, self.headers, CustomHeaders::default(), self.replies)?;
         let auth_time = checked_period("auth_time", self.auth_time)?;
         let credential = self.credential?;

@@ -74,6 +74,10 @@ impl Locks {
     }
 
     /// Every lock in force, by address.
+    ///
+    /// # Errors
+    ///
+    /// Fails if Redis cannot be reached.
     pub async fn list(&self) -> Result<Vec<Lock>, StoreError> {
         let mut locks = self.0.store.locks(&self.0.rule).await?;
         locks.sort_unstable();
@@ -82,7 +86,11 @@ impl Locks {
     }
 
     /// Locks `address` for `duration` (at most a century), in place of any lock it has.
-    /// Trusted and exempt addresses are let in all the same. A network of several clients is an error.
+    /// Trusted and exempt addresses are let in all the same.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the change cannot be stored, or if `address` is a network of several clients.
     pub async fn set(
         &self,
         address: impl Into<ClientAddr>,
@@ -94,6 +102,10 @@ impl Locks {
     }
 
     /// Lets `address` in again, and forgets its failures and earlier locks.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`set`](Self::set) does.
     pub async fn lift(&self, address: impl Into<ClientAddr>) -> Result<(), StoreError> {
         self.change(address.into(), self.now(), Change::Lift).await
     }

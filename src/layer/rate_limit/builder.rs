@@ -160,6 +160,11 @@ impl RateLimitBuilder {
     }
 
     /// Checks the settings and makes the Layer and its state.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is out of bounds or at odds with another, if there is no limit, or if there are
+    /// caps or credits and no store has been named. The error names the setting.
     pub fn build(self) -> Result<RateLimitLayer, BuildError> {
         let key = self.key.build()?;
         let (names, scopes): (Vec<_>, Vec<_>) = self.scopes.into_iter().unzip();

@@ -41,7 +41,7 @@ impl OnResponse for Charged {
         let is_from_layer = refusal.is_some_and(Refusal::is_from_layer);
         if let (Admitted::Final { .. }, None) = (&self.admitted, refusal) {
             if let Some(trio) = self.trio.filter(|_| !is_shared(response.headers())) {
-                trio.write(response.headers_mut());
+                trio.write_over_inner(response);
             }
             return Ok(None);
         }
@@ -62,7 +62,7 @@ impl OnResponse for Charged {
         match refusal.map(|refusal| refusal.is_from(responder) && refusal.limit_name().is_some()) {
             Some(true) => {}
             Some(false) => responder.write_around_refusal(&ledger.report(), response.headers_mut()),
-            None => responder.write_on_admission(|| ledger.report(), response.headers_mut()),
+            None => responder.write_on_admission(|| ledger.report(), response),
         }
         Ok(goes_on.then(|| Guard::new(ledger)))
     }

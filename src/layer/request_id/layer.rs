@@ -59,6 +59,8 @@ pub struct RequestIdService<S> {
     settings: RequestIdLayer,
 }
 
+crate::util::accessors::inner_accessors!(RequestIdService);
+
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RequestIdService<S>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,

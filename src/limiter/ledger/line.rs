@@ -132,6 +132,7 @@ impl Line {
     pub(super) fn pay(&mut self, units: u64, rule: &Rule, now: Moment, out: &mut Adjustments) {
         let (limit, is_money) = (self.limit, rule.class.is_durable());
         let mut left = units.min(if is_money { MAX_USED } else { MAX_COUNT });
+        rule.units_charged.increment(left);
         (self.unused, self.paid) =
             (self.unused.saturating_sub(left), self.paid.saturating_add(left));
         while let Some(hold) = self.holds.first_mut().filter(|_| left > 0) {

@@ -5,7 +5,7 @@ mod ietf;
 mod trio;
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue,
+    HeaderMap, HeaderName, HeaderValue, Response,
     header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
 
@@ -30,7 +30,7 @@ static REFUSAL_NAMES: [HeaderName; 3] = [RETRY_AFTER, CONTENT_TYPE, CACHE_CONTRO
 ///
 /// Of several limits, or several Layers with the same style, the tightest is reported. On a
 /// refusal, it is the one that refused. A plan with limits in several units reports only one unit:
-/// requests, or if no limit counts those, that of its first limit.
+/// requests, or if no limit counts those, that of its first limit. So do stacked Layers.
 ///
 /// A response that a shared cache may reuse, such as one with `Cache-Control: public`, gets none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -113,10 +113,15 @@ impl Headers {
     }
 
     /// Adds this Layer's usage to whatever inner Layers have reported.
-    pub(super) fn write(self, report: &Report, headers: &mut HeaderMap) {
-        if let Some(trio) = self.trio(&report.rules, &report.decision) {
-            trio.write(headers);
-        } else if self.is_ietf() && !report.decision.usage.is_empty() {
+    pub(super) fn write<B>(self, report: &Report, response: &mut Response<B>) {
+        match self.trio(&report.rules, &report.decision) {
+            Some(trio) => trio.write_over_inner(response),
+            None => self.write_ietf(report, response.headers_mut()),
+        }
+    }
+
+    fn write_ietf(self, report: &Report, headers: &mut HeaderMap) {
+        if self.is_ietf() && !report.decision.usage.is_empty() {
             ietf::write(headers, report);
         }
     }
@@ -142,12 +147,16 @@ impl Headers {
         mut others: [Option<HeaderValue>; 3],
     ) -> HeaderMap {
         let trio = report.and_then(|report| self.trio(&report.rules, &report.decision));
-        if let Some(headers) = trio.and_then(|trio| trio.fill_form(&mut others)) {
+        if let Some(headers) = trio.as_ref().and_then(|trio| trio.fill_form(&mut others)) {
             return headers;
         }
         // This has room for a gRPC status.
         let mut headers = HeaderMap::with_capacity(10);
-        report.inspect(|report| self.write(report, &mut headers));
+        if let Some(trio) = trio {
+            trio.write(&mut headers);
+        } else if let Some(report) = report {
+            self.write_ietf(report, &mut headers);
+        }
         let others = REFUSAL_NAMES.iter().cloned().zip(others);
         headers.extend(others.filter_map(|(name, value)| Some((name, value?))));
         headers

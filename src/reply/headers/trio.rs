@@ -1,8 +1,8 @@
 //! The customary limit, remaining and reset headers.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
 use super::REFUSAL_NAMES;
 use crate::{
@@ -51,7 +51,13 @@ pub(crate) struct Trio {
     limit: u64,
     remaining: u64,
     reset: Option<u64>,
+    /// It is `None` for requests.
+    unit: Option<Arc<str>>,
 }
+
+/// Tells outer Layers the unit of a response's headers in one style, unless that is requests.
+#[derive(Clone)]
+struct ReportedUnit(&'static Names, Arc<str>);
 
 impl Trio {
     /// `None` if there is no limit to report.
@@ -61,18 +67,38 @@ impl Trio {
         let usage = decision.reported(rules, tightest);
         let reset =
             decision.resets_in(tightest).map(|wait| whole_seconds(decision.stamp.unix + wait));
-        Some(Self { names, limit: usage.capacity, remaining: usage.remaining(), reset })
+        let unit = rules[tightest].unit.as_ref().map(|(_, name)| Arc::clone(name));
+        Some(Self { names, limit: usage.capacity, remaining: usage.remaining(), reset, unit })
     }
 
-    pub(crate) fn write(&self, headers: &mut HeaderMap) {
-        let [limit, remaining, reset] = &self.names.trio;
+    /// Takes the place of what an inner Layer has reported if this is tighter. Numbers in different
+    /// units cannot be compared, so then requests come first, and after them the inner Layer's unit.
+    pub(crate) fn write_over_inner<B>(self, response: &mut Response<B>) {
+        let [_, remaining, reset] = &self.names.trio;
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
-        if let Some(inner) = number(headers, remaining) {
-            if room(inner, number(headers, reset)) <= room(self.remaining, self.reset) {
+        if let Some(inner) = number(response.headers(), remaining) {
+            let reported = response.extensions().get::<ReportedUnit>();
+            let unit = reported.filter(|it| std::ptr::eq(it.0, self.names)).map(|it| &it.1);
+            if unit != self.unit.as_ref() {
+                if self.unit.is_some() {
+                    return;
+                }
+                response.extensions_mut().remove::<ReportedUnit>();
+            } else if room(inner, number(response.headers(), reset))
+                <= room(self.remaining, self.reset)
+            {
                 return;
             }
-            headers.remove(reset);
+            response.headers_mut().remove(reset);
         }
+        self.write(response.headers_mut());
+        if let Some(unit) = self.unit {
+            response.extensions_mut().insert(ReportedUnit(self.names, unit));
+        }
+    }
+
+    pub(super) fn write(&self, headers: &mut HeaderMap) {
+        let [limit, remaining, reset] = &self.names.trio;
         headers.insert(limit, decimal(self.limit));
         headers.insert(remaining, decimal(self.remaining));
         if let Some(seconds) = self.reset {

@@ -1,5 +1,6 @@
 //! The memory store, with a file behind it that a thread keeps up to date.
 
+#[allow(clippy::incompatible_msrv, reason = "redb needs Rust 1.90 as it is")]
 mod database;
 mod encoding;
 mod writer;
@@ -50,8 +51,10 @@ pub struct FileStore {
 impl FileStore {
     /// Opens the file at `path`, or makes it if it is missing or empty.
     ///
-    /// A file that is damaged, is not a usage file, is from a newer version or is already open is
-    /// an error, and is left as it was.
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read or written, is damaged, is not a usage file, is from a newer version
+    /// or is already open. The file is left as it was.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let (file, contents) = UsageFile::open(path.as_ref())?;
         Ok(Self { file, contents, bounds: MemoryStore::new().with_room_for_accounts() })

@@ -2,7 +2,7 @@
 
 use redis::InfoDict;
 use rustix::process::Signal;
-use tower_quota::{Cause, Credits, UsageCap};
+use tower_quota::{Cause, Credits, FixedWindow, UsageCap};
 
 use super::{
     load::Load,

@@ -13,6 +13,7 @@ use crate::{
         remote::{Action, Context, Op, Patience, RemoteKey, RemoteLayer},
     },
     util::{
+        deque::PopWhen,
         log,
         time::{Micros, Now, Tick},
     },
@@ -165,7 +166,7 @@ impl Queue {
             return;
         }
         let is_barrier = |entry: &mut Entry| matches!(entry.op.action, Action::Barrier(_));
-        while let Some(barrier) = self.awaited.pop_front_if(is_barrier) {
+        while let Some(barrier) = self.awaited.pop_front_when(is_barrier) {
             if let Some(last) = self.flights.last_mut() {
                 last.entries.push(barrier);
             }
@@ -280,7 +281,7 @@ impl Queue {
         if self.owed.is_empty() && !self.leases.are_due() && is_open {
             while self
                 .awaited
-                .pop_front_if(|it| it.op.answer_from_cache(&self.layer, self.key))
+                .pop_front_when(|it| it.op.answer_from_cache(&self.layer, self.key))
                 .is_some()
             {}
         }
@@ -346,7 +347,7 @@ impl Queue {
         let is_old = |entry: &mut Entry| {
             entry.serial.is_some_and(|(_, sent)| now.since(sent) > JOURNAL_LIFE)
         };
-        let old: Vec<_> = std::iter::from_fn(|| self.owed.pop_front_if(is_old)).collect();
+        let old: Vec<_> = std::iter::from_fn(|| self.owed.pop_front_when(is_old)).collect();
         old.iter().flat_map(|entry| entry.losses(&self.name)).collect()
     }
 

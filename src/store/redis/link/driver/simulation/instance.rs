@@ -24,7 +24,7 @@ use crate::{
         },
         remote::Remote,
     },
-    util::{digest::Digester, time::Now},
+    util::{deque::PopWhen, digest::Digester, time::Now},
 };
 
 pub(super) struct Instance {
@@ -121,7 +121,7 @@ impl Instance {
         self.has_heard_of_window = false;
         for (&node, line) in &mut self.lines {
             while let Some((_, batch, calls)) =
-                line.calls.pop_front_if(|it| it.0 <= time && !is_stalled)
+                line.calls.pop_front_when(|it| it.0 <= time && !is_stalled)
             {
                 let replies: Vec<_> =
                     calls.cmd_iter().map(|call| servers.run(line.port, call, time)).collect();
@@ -132,7 +132,7 @@ impl Instance {
                 line.replies.push_back((time + network.latency, batch, replies, is_about_window));
             }
             while let Some((_, batch, replies, is_about_window)) =
-                line.replies.pop_front_if(|it| it.0 <= time)
+                line.replies.pop_front_when(|it| it.0 <= time)
             {
                 self.has_heard_of_window |= is_about_window;
                 self.events.push(Event::Replies(node, batch, Ok(replies)));
