@@ -23,6 +23,8 @@
 //! # Ok::<(), tower_quota::BuildError>(())
 //! ```
 //!
+//! The [`guide`] is the manual, with a page for each task.
+//!
 //! | To | Start at |
 //! |---|---|
 //! | Limit requests | [`RateLimitLayer`], with a [`Key`] and a [`SlidingWindow`] or [`TokenBucket`] |
@@ -37,6 +39,7 @@
 //! # Features
 //!
 //! - `axum` (default): axum's peer address and route template; a [`Refusal`] is an axum response.
+//! - `bundled-time-zones` (default): a copy of the time zone database, for systems that have none.
 //! - `tonic`: tonic's peer address and `Status` errors; a [`Refusal`] converts into a `Status`.
 //! - `persist`: `FileStore`, which keeps caps, credits and locks across restarts.
 //! - `redis`: `RedisStore`, which shares limits and locks among instances.
@@ -89,34 +92,18 @@ pub mod service {
     };
 }
 
-/// Makes `cargo test` compile the Rust in the manual.
-#[cfg(all(
-    doctest,
-    feature = "axum",
-    feature = "tonic",
-    feature = "persist",
-    feature = "redis",
-    feature = "reqwest",
-    feature = "serde",
-    feature = "metrics"
+// The manual's examples use every feature, so they are tested only when all of those are on.
+#[cfg(any(
+    all(doc, not(doctest)),
+    all(
+        doctest,
+        feature = "axum",
+        feature = "tonic",
+        feature = "persist",
+        feature = "redis",
+        feature = "reqwest",
+        feature = "serde",
+        feature = "metrics"
+    )
 ))]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/billing.md")]
-#[doc = include_str!("../docs/client.md")]
-#[doc = include_str!("../docs/from-tower-governor.md")]
-#[doc = include_str!("../docs/grpc.md")]
-#[doc = include_str!("../docs/keys.md")]
-#[doc = include_str!("../docs/limits.md")]
-#[doc = include_str!("../docs/lockout.md")]
-#[doc = include_str!("../docs/metering.md")]
-#[doc = include_str!("../docs/operating.md")]
-#[doc = include_str!("../docs/plans.md")]
-#[doc = include_str!("../docs/policy-file.md")]
-#[doc = include_str!("../docs/proxies.md")]
-#[doc = include_str!("../docs/redis.md")]
-#[doc = include_str!("../docs/replies.md")]
-#[doc = include_str!("../docs/scopes.md")]
-#[doc = include_str!("../docs/servers.md")]
-#[doc = include_str!("../docs/stores.md")]
-#[doc = include_str!("../docs/testing.md")]
-struct Manual;
+pub mod guide;

@@ -49,6 +49,8 @@ use self::{pace::Pace, pauses::Pauses};
 /// With the `reqwest` feature it is also a middleware for `reqwest-middleware`.
 ///
 /// When it gives up, the caller gets the last response, whole. Waiting uses Tokio's timer.
+///
+/// The manual says [what is retried, and after how long](crate::guide::client).
 #[derive(Clone, Debug)]
 pub struct PoliteLayer {
     config: Arc<Config>,

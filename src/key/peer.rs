@@ -8,7 +8,7 @@ use http::Extensions;
 pub(crate) const NO_PEER_FIX: &str = "the request has no peer address; with axum, serve \
     `app.into_make_service_with_connect_info::<SocketAddr>()`; with tonic, enable this crate's \
     `tonic` feature, and if you accept TLS yourself, copy the `TcpConnectInfo` out of \
-    `TlsConnectInfo` as docs/grpc.md shows; with plain hyper, wrap each connection's service in `PeerAddrLayer::new(addr)`";
+    `TlsConnectInfo` as docs/servers.md shows; with plain hyper, wrap each connection's service in `PeerAddrLayer::new(addr)`";
 
 #[inline]
 pub(crate) fn peer_ip(extensions: &Extensions) -> Option<IpAddr> {

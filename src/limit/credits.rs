@@ -22,6 +22,8 @@ use crate::{error::BuildError, util::time::Tick};
 /// assert_eq!(limiter.usage("alice").await?[0].remaining(), 70);
 /// # Ok(()) }
 /// ```
+///
+/// Read [renaming](crate::guide::billing#renaming) before you change the name of a balance or of its Layer.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Credits {

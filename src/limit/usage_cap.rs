@@ -15,6 +15,8 @@ use crate::error::BuildError;
 /// // Each month runs from midnight in Tokyo on the 15th.
 /// let limit = UsageCap::monthly(3_000_000).time_zone("Asia/Tokyo").billing_day(15);
 /// ```
+///
+/// The manual covers [billing days, overage and invoices](crate::guide::billing).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct UsageCap {

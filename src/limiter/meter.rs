@@ -44,6 +44,9 @@ static RESPONDER: LazyLock<Arc<Responder>> = LazyLock::new(Responder::plain);
 ///     Ok(posts.join("\n"))
 /// }
 /// ```
+///
+/// The manual has [recipes for streams and sockets](crate::guide::metering), and
+/// [who pays what](crate::guide::metering#who-pays-what) when a request ends in each way.
 #[derive(Clone, Default)]
 pub struct Meter {
     layers: SmallVec<[Connection; 1]>,

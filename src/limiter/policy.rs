@@ -72,7 +72,7 @@ impl Plan {
 /// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
 /// ```
 ///
-/// With the `serde` feature it can be read from a file. The package's `docs/policy-file.md` lists
+/// With the `serde` feature it can be read from a file. [The manual](crate::guide::policy_file) lists
 /// every field.
 ///
 /// ```toml

@@ -15,6 +15,7 @@ mod headers;
 mod keys;
 mod limits;
 mod lockout;
+mod manual;
 mod memory_store;
 mod metering;
 mod model;

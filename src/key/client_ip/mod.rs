@@ -35,6 +35,8 @@ use crate::{error::BuildError, util::log};
 ///
 /// The peer's address is read from axum's `ConnectInfo<SocketAddr>`, tonic's `TcpConnectInfo`,
 /// or what [`PeerAddrLayer`](crate::PeerAddrLayer) inserts. Without one, requests get a 500.
+///
+/// The manual has [a recipe for each common proxy](crate::guide::keys#behind-a-proxy).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ClientIp(Result<Resolver, BuildError>);

@@ -55,6 +55,9 @@ use crate::key::ClientIp;
 ///     .build()?;
 /// # Ok::<(), tower_quota::BuildError>(())
 /// ```
+///
+/// A route that checks a password needs [`for_login`](crate::guide::lockout#protect-a-login). The manual has
+/// [the rest of the rules](crate::guide::lockout).
 #[derive(Clone, Debug)]
 pub struct LockoutLayer {
     shared: Arc<Lockout>,

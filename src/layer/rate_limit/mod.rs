@@ -32,6 +32,9 @@ use crate::{key::Key, limiter::Limiter};
 ///     .build()?;
 /// # Ok::<(), tower_quota::BuildError>(())
 /// ```
+///
+/// The manual covers [which limit to choose](crate::guide::limits), [scopes and units](crate::guide::scopes),
+/// and [the order of Layers](crate::guide::servers).
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer {
     shared: Arc<RateLimit>,

@@ -41,6 +41,8 @@ use crate::{
 ///     .build()?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// The manual says [what survives each kind of stop](crate::guide::stores#the-usage-file).
 #[must_use]
 pub struct FileStore {
     file: UsageFile,

@@ -27,6 +27,8 @@ const MIN_BYTES: usize = 256 << 10;
 ///
 /// Caps, credits and held slots are never forgotten. They may fill nine tenths of the store, and
 /// past that a new one gets a 503.
+///
+/// A store that is too small can refuse new keys early. See [when it is full](crate::guide::stores#when-it-is-full).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MemoryStore {

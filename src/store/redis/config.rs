@@ -33,6 +33,9 @@ const MAX_INSTANCES: u32 = 10_000;
 ///     .build()?;
 /// # Ok::<(), tower_quota::BuildError>(())
 /// ```
+///
+/// Before you keep money in it, read [what the server needs](crate::guide::redis#setting-up-the-server) and
+/// [what happens in an outage](crate::guide::redis#outages).
 #[derive(Clone)]
 #[must_use]
 pub struct RedisStore {
