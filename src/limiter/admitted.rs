@@ -50,7 +50,7 @@ impl Engine {
     }
 
     /// `id` is that of the set.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit_finally(
         &self,
         set: &RuleSet,
@@ -58,7 +58,10 @@ impl Engine {
         charge: &Charge,
         decision: &Decision,
     ) -> Admitted {
-        count_admission(set, charge, decision);
+        for (limit, rule) in set.rules.iter().enumerate() {
+            rule.decisions.admitted.increment(1);
+            rule.units_charged.increment(charge.cost_under(limit));
+        }
         let (key, cost, stamp) = (charge.key, charge.cost, decision.stamp.tick);
         Admitted::Final {
             engine: self.ticket,
@@ -78,7 +81,13 @@ impl Engine {
         caller: &dyn Fn() -> Caller,
         listener: Option<Listener>,
     ) -> OpenLedger {
-        count_admission(set, charge, decision);
+        for (limit, rule) in set.rules.iter().enumerate().filter(|it| decision.has_charged(it.0)) {
+            rule.decisions.admitted.increment(1);
+            // The ledger counts the units of the others, as they are paid.
+            if rule.is_final() {
+                rule.units_charged.increment(charge.cost_under(limit));
+            }
+        }
         self.note_shadow_hits(set, decision, charge.now.tick, caller);
         OpenLedger::new(self, set, (charge, decision), caller, listener)
     }
@@ -145,21 +154,6 @@ impl Admitted {
     pub(crate) fn end(self, ending: Ending) {
         if let Some(mut ledger) = self.into_ledger() {
             ledger.set_ending(ending);
-        }
-    }
-}
-
-/// A ledger counts the units of the limits that are not final, as they are paid.
-#[inline]
-fn count_admission(set: &RuleSet, charge: &Charge, decision: &Decision) {
-    if cfg!(feature = "metrics") {
-        for (_, part) in
-            charge.parts(&set.rules).enumerate().filter(|it| decision.has_charged(it.0))
-        {
-            part.rule.decisions.admitted.increment(1);
-            if let Some(cost) = part.cost.filter(|_| part.rule.is_final()) {
-                part.rule.units_charged.increment(cost);
-            }
         }
     }
 }

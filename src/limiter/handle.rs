@@ -8,11 +8,12 @@ use super::{
 use crate::{
     error::BuildError,
     key::{DEFAULT_IPV6_PREFIX, Endpoint, KeyValue, Source},
+    limit::Moment,
     limiter::KeyOptions,
     reply::{Caller, Refusal},
     store::{
         Store,
-        types::{Answer, Charge, Decision, Listener, Rule},
+        types::{Answer, Charge, Decision, Listener, Part, Rule},
     },
     util::digest::KeyDigest,
 };
@@ -164,23 +165,28 @@ impl Limiter {
     fn charge(&self, key: KeyValue<'_>, cost: u64) -> Answer<Result<Permit, Refusal>> {
         let engine = &self.engine;
         let policy = &engine.policy.get();
-        let found = self.rule_set(policy);
-        let (charge, set) = match found
-            .and_then(|set| Ok((self.charge_for(policy, &set.rules, &key, cost)?, set)))
-        {
-            Ok(found) => found,
-            Err(mistake) => {
-                let (caller, now) = (Caller::of_task(), engine.now(None).tick);
-                return Answer::Now(Err(engine.responder.refuse_mistake(mistake, caller, now)));
-            }
-        };
+        macro_rules! or_refuse {
+            ($found:expr) => {
+                match $found {
+                    Ok(found) => found,
+                    Err(mistake) => return Answer::Now(Err(self.refuse_mistake(mistake))),
+                }
+            };
+        }
+        // These are the steps of `charge_for`. Calling that would copy the charge, which stalls the processor.
+        let set = or_refuse!(self.rule_set(policy));
+        let now = engine.store.clock.now();
+        let digest = or_refuse!(self.identify(&key));
+        let parts = or_refuse!(self.parts(policy, &set.rules, digest, cost));
+        let now = || Moment::new(now, self.choices.billing_day);
+        let charge = Charge { key: digest, cost, now: now(), parts };
         let caller = || {
             let account = engine.key_options.are_loggable.then(|| key.reveal());
             Caller { account, key: Some(charge.key), ..Caller::of_task() }
         };
         let listener =
             || engine.listener(&set, || (key.to_text(), self.choices.scope_texts.clone()));
-        let mut decision = Decision::new(charge.now);
+        let mut decision = Decision::new(now());
         let Some(later) = engine.charge(&set, &charge, false, &mut decision) else {
             return Answer::Now(permit(engine, &set, &charge, &decision, caller, listener));
         };
@@ -191,7 +197,12 @@ impl Limiter {
         }))
     }
 
-    #[inline(always)]
+    #[cold]
+    fn refuse_mistake(&self, mistake: String) -> Refusal {
+        let now = self.engine.now(None).tick;
+        self.engine.responder.refuse_mistake(mistake, Caller::of_task(), now)
+    }
+
     pub(super) fn charge_for(
         &self,
         policy: &CompiledPolicy,
@@ -199,20 +210,29 @@ impl Limiter {
         key: &KeyValue<'_>,
         cost: u64,
     ) -> Result<Charge, String> {
-        let Self { engine, choices } = self;
-        let now = engine.now(choices.billing_day);
-        let key = match &engine.key_options.source {
-            Some(source) if !source.can_be(key) => engine.digest(&as_address(key, source)?),
-            _ => engine.digest(key),
-        };
-        choices.check(policy, rules)?;
-        Ok(Charge {
-            key,
-            cost,
-            now,
-            parts: engine
-                .parts(policy, rules, (key, cost), choices.has_counts(), || (&**engine, choices))?,
+        let (now, key) = (self.engine.now(self.choices.billing_day), self.identify(key)?);
+        Ok(Charge { key, cost, now, parts: self.parts(policy, rules, key, cost)? })
+    }
+
+    #[inline(always)]
+    fn identify(&self, key: &KeyValue<'_>) -> Result<KeyDigest, String> {
+        Ok(match &self.engine.key_options.source {
+            Some(source) if !source.can_be(key) => self.engine.digest(&as_address(key, source)?),
+            _ => self.engine.digest(key),
         })
+    }
+
+    #[inline(always)]
+    fn parts(
+        &self,
+        policy: &CompiledPolicy,
+        rules: &[Rule],
+        key: KeyDigest,
+        cost: u64,
+    ) -> Result<Option<Arc<[Part]>>, String> {
+        let Self { engine, choices } = self;
+        choices.check(policy, rules)?;
+        engine.parts(policy, rules, (key, cost), choices.has_counts(), || (&**engine, choices))
     }
 
     #[inline]
@@ -241,7 +261,7 @@ fn as_address(key: &KeyValue<'_>, source: &Source) -> Result<KeyValue<'static>, 
     })
 }
 
-#[inline]
+#[inline(always)]
 fn permit(
     engine: &Arc<Engine>,
     set: &Arc<RuleSet>,

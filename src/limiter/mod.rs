@@ -132,12 +132,11 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn digest(&self, key: &KeyValue<'_>) -> KeyDigest {
         key.digest(self.store.store.digester(), self.key_options.ipv6_prefix)
     }
 
-    /// Call this before making the digest: the processor then does the two at once.
     #[inline]
     pub(crate) fn now(&self, billing_day: Option<u8>) -> Moment {
         Moment::new(self.store.clock.now(), billing_day)

@@ -1,5 +1,8 @@
 //! Numbers as header values. Most are small, and those need no allocation.
 
+use std::cell::RefCell;
+
+use bytes::Bytes;
 use http::HeaderValue;
 
 const WIDTH: usize = 4;
@@ -30,4 +33,44 @@ pub(super) fn decimal(number: u64) -> HeaderValue {
     let end = (number as usize + 1) * WIDTH;
     let len = number.max(1).ilog10() as usize + 1;
     HeaderValue::from_static(&TEXT[end - len..end])
+}
+
+/// Is for a number that many responses have, such as a limit or a reset. Each thread keeps the values
+/// that it has made lately, since cloning one is quicker than making it.
+#[inline]
+pub(super) fn recurring(number: u64) -> HeaderValue {
+    const KEPT: usize = 251;
+    thread_local! {
+        static RECENT: RefCell<Vec<(u64, HeaderValue)>> = RefCell::new(vec![(0, decimal(0)); KEPT]);
+    }
+    if number < COUNT as u64 {
+        return decimal(number);
+    }
+    let recall = |recent: &RefCell<Vec<(u64, HeaderValue)>>| {
+        let kept = &mut recent.borrow_mut()[(number % KEPT as u64) as usize];
+        if kept.0 != number {
+            *kept = (number, Digits::of(number));
+        }
+        kept.1.clone()
+    };
+    RECENT.try_with(recall).unwrap_or_else(|_| number.into())
+}
+
+/// A number's text, which shares one allocation with the count of its clones.
+struct Digits([u8; 20], usize);
+
+impl Digits {
+    fn of(number: u64) -> HeaderValue {
+        let (mut buffer, mut digits) = (itoa::Buffer::new(), [0; 20]);
+        let text = buffer.format(number).as_bytes();
+        digits[..text.len()].copy_from_slice(text);
+        HeaderValue::from_maybe_shared(Bytes::from_owner(Self(digits, text.len())))
+            .expect("digits can be in a header")
+    }
+}
+
+impl AsRef<[u8]> for Digits {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
 }

@@ -238,6 +238,13 @@ impl Charge {
         (0..rules.len()).map(|limit| self.part(rules, limit))
     }
 
+    /// Returns what it costs under the rate limit at this position.
+    #[inline]
+    pub(crate) fn cost_under(&self, limit: usize) -> u64 {
+        let part = self.parts.as_deref().and_then(|parts| parts.get(limit));
+        part.map_or(self.cost, |part| part.cost.unwrap_or(0))
+    }
+
     /// Returns this charge with the cost of the cap at `limit` divided between the `room` that it has
     /// and the balance behind it. Neither can refuse what the other pays for.
     pub(crate) fn split(&self, rules: &[Rule], limit: usize, room: u64) -> Self {

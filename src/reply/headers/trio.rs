@@ -1,13 +1,16 @@
 //! The customary limit, remaining and reset headers.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::OnceLock,
+};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
 use super::REFUSAL_NAMES;
 use crate::{
     limit::room,
-    reply::decimal::decimal,
+    reply::decimal::{decimal, recurring},
     store::types::{Decision, Rule},
     util::{
         header_scan::{self, Lines},
@@ -51,13 +54,24 @@ pub(crate) struct Trio {
     limit: u64,
     remaining: u64,
     reset: Option<u64>,
-    /// It is `None` for requests.
-    unit: Option<Arc<str>>,
+    unit: UnitId,
+}
+
+/// A hash of a unit's name, which unlike the name costs nothing to carry to the response.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct UnitId(u64);
+
+impl UnitId {
+    const REQUESTS: Self = Self(0);
+
+    fn of(name: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(name))
+    }
 }
 
 /// Tells outer Layers the unit of a response's headers in one style, unless that is requests.
 #[derive(Clone)]
-struct ReportedUnit(&'static Names, Arc<str>);
+struct ReportedUnit(&'static Names, UnitId);
 
 impl Trio {
     /// `None` if there is no limit to report.
@@ -67,7 +81,7 @@ impl Trio {
         let usage = decision.reported(rules, tightest);
         let reset =
             decision.resets_in(tightest).map(|wait| whole_seconds(decision.stamp.unix + wait));
-        let unit = rules[tightest].unit.as_ref().map(|(_, name)| Arc::clone(name));
+        let unit = rules[tightest].unit_name().map_or(UnitId::REQUESTS, UnitId::of);
         Some(Self { names, limit: usage.capacity, remaining: usage.remaining(), reset, unit })
     }
 
@@ -78,9 +92,11 @@ impl Trio {
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
         if let Some(inner) = number(response.headers(), remaining) {
             let reported = response.extensions().get::<ReportedUnit>();
-            let unit = reported.filter(|it| std::ptr::eq(it.0, self.names)).map(|it| &it.1);
-            if unit != self.unit.as_ref() {
-                if self.unit.is_some() {
+            let unit = reported
+                .filter(|it| std::ptr::eq(it.0, self.names))
+                .map_or(UnitId::REQUESTS, |it| it.1);
+            if unit != self.unit {
+                if self.unit != UnitId::REQUESTS {
                     return;
                 }
                 response.extensions_mut().remove::<ReportedUnit>();
@@ -92,17 +108,17 @@ impl Trio {
             response.headers_mut().remove(reset);
         }
         self.write(response.headers_mut());
-        if let Some(unit) = self.unit {
-            response.extensions_mut().insert(ReportedUnit(self.names, unit));
+        if self.unit != UnitId::REQUESTS {
+            response.extensions_mut().insert(ReportedUnit(self.names, self.unit));
         }
     }
 
     pub(super) fn write(&self, headers: &mut HeaderMap) {
         let [limit, remaining, reset] = &self.names.trio;
-        headers.insert(limit, decimal(self.limit));
+        headers.insert(limit, recurring(self.limit));
         headers.insert(remaining, decimal(self.remaining));
         if let Some(seconds) = self.reset {
-            headers.insert(reset, seconds.into());
+            headers.insert(reset, recurring(seconds));
         }
     }
 
@@ -114,9 +130,9 @@ impl Trio {
         let mut headers = blank.clone();
         for (value, place) in headers.values_mut().zip(order) {
             *value = match place {
-                0 => decimal(self.limit),
+                0 => recurring(self.limit),
                 1 => decimal(self.remaining),
-                2 => reset.into(),
+                2 => recurring(reset),
                 other => others[other - 3].take()?,
             };
         }

@@ -196,41 +196,55 @@ impl Memory {
 }
 
 /// Takes from all of `rules` or from none. `visit` is given a rule's position.
-#[inline]
+#[inline(always)]
 fn decide(
     rules: &[Rule],
     decision: &mut Decision,
     mut visit: impl FnMut(usize, Intent, &mut Moment, Option<&mut Usage>) -> Fit,
 ) {
-    let mut visit = |limit, intent, Decision { stamp, usage, .. }: &mut Decision| {
-        visit(limit, intent, stamp, usage.get_mut(limit))
-    };
-    // The last limit is checked and charged in one visit, so a lone limit needs only that one.
-    let last = rules.len() - 1;
-    while decision.denied.is_none() {
-        let mut others_fit = true;
-        for (limit, rule) in rules[..last].iter().enumerate() {
-            others_fit &= visit(limit, Intent::Look, decision) == Fit::Now || rule.is_shadow;
-        }
-        let fit = visit(last, if others_fit { Intent::Take } else { Intent::Look }, decision);
-        if others_fit && (fit == Fit::Now || rules[last].is_shadow) {
-            decision.weigh(last, &rules[last], fit);
-            for (limit, rule) in rules[..last].iter().enumerate() {
-                let intent = if rule.is_shadow { Intent::Take } else { Intent::Confirm };
-                let fit = visit(limit, intent, decision);
-                decision.weigh(limit, rule, fit);
-            }
-            return;
-        }
+    while !take_all(rules, decision, &mut visit) && !explain(rules, decision, &mut visit) {}
+}
 
-        // A later limit may have moved the time forward, and by then the cost may fit after all.
-        decision.make_room_for_usage(rules.len());
-        for (limit, rule) in rules.iter().enumerate() {
-            let fit = visit(limit, Intent::Look, decision);
-            decision.weigh(limit, rule, fit);
+/// Says whether the cost fitted, and so was taken.
+#[inline(always)]
+fn take_all(
+    rules: &[Rule],
+    decision: &mut Decision,
+    visit: &mut impl FnMut(usize, Intent, &mut Moment, Option<&mut Usage>) -> Fit,
+) -> bool {
+    let last = rules.len() - 1;
+    for (limit, rule) in rules[..last].iter().enumerate() {
+        if visit(limit, Intent::Look, &mut decision.stamp, None) != Fit::Now && !rule.is_shadow {
+            return false;
         }
-        decision.shadow_hits.clear();
     }
+    // The last limit is checked and charged in one visit, so a lone limit needs only that one.
+    for (limit, rule) in rules.iter().enumerate().rev() {
+        let intent = if limit == last || rule.is_shadow { Intent::Take } else { Intent::Confirm };
+        let fit = visit(limit, intent, &mut decision.stamp, decision.usage.get_mut(limit));
+        if fit != Fit::Now && !rule.is_shadow {
+            return false;
+        }
+        decision.weigh(limit, rule, fit);
+    }
+    true
+}
+
+/// Finds the longest wait, and says whether there is one. A later limit may have moved the time
+/// forward, and by then the cost may fit after all.
+#[inline(never)]
+fn explain(
+    rules: &[Rule],
+    decision: &mut Decision,
+    visit: &mut impl FnMut(usize, Intent, &mut Moment, Option<&mut Usage>) -> Fit,
+) -> bool {
+    decision.make_room_for_usage(rules.len());
+    for (limit, rule) in rules.iter().enumerate() {
+        let fit = visit(limit, Intent::Look, &mut decision.stamp, decision.usage.get_mut(limit));
+        decision.weigh(limit, rule, fit);
+    }
+    decision.shadow_hits.clear();
+    decision.denied.is_some()
 }
 
 /// Time stands still for state that is ahead of the clock, unless that would block its key for longer
