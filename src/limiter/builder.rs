@@ -84,6 +84,8 @@ macro_rules! shared_settings {
         }
 
         /// Names this limiter in the log and in its store, with ASCII letters, digits and `-_.`.
+        ///
+        /// A file or Redis finds usage by this name. Under a new one, every balance starts from zero.
         pub fn name(mut self, name: impl Into<String>) -> Self {
             self.settings.store.name = Some(name.into());
             self

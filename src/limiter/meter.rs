@@ -49,7 +49,7 @@ static RESPONDER: LazyLock<Arc<Responder>> = LazyLock::new(Responder::plain);
 /// [who pays what](crate::guide::metering#who-pays-what) when a request ends in each way.
 #[derive(Clone, Default)]
 pub struct Meter {
-    layers: SmallVec<[Connection; 1]>,
+    layers: SmallVec<[ChargedLayer; 1]>,
     /// It is `None` for the limits that count requests.
     unit: Option<Arc<str>>,
     /// Whether it belongs to a request, and so must find a limit to speak to.
@@ -58,7 +58,7 @@ pub struct Meter {
 
 /// A Layer that the request has passed, and that meters or takes money.
 #[derive(Clone)]
-struct Connection {
+struct ChargedLayer {
     set: Arc<RuleSet>,
     /// The Layer and the key that it has charged, if it keeps a ledger.
     charged: Option<(Ticket, KeyDigest)>,
@@ -128,7 +128,7 @@ impl Meter {
         charged: Option<(Ticket, KeyDigest)>,
         ledger: Option<Arc<Ledger>>,
     ) {
-        self.layers.push(Connection { set: Arc::clone(set), charged, ledger });
+        self.layers.push(ChargedLayer { set: Arc::clone(set), charged, ledger });
     }
 
     /// Returns the limits that the Layer with this ticket has charged the request under already.
@@ -185,13 +185,7 @@ impl Meter {
     }
 
     fn ledgers(&self) -> impl Iterator<Item = &Arc<Ledger>> {
-        self.layers.iter().flat_map(Connection::ledger)
-    }
-}
-
-impl Connection {
-    fn ledger(&self) -> Option<&Arc<Ledger>> {
-        self.ledger.as_ref()
+        self.layers.iter().flat_map(|layer| &layer.ledger)
     }
 }
 

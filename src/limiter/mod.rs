@@ -34,7 +34,7 @@ pub(crate) use self::{
     dimensions::{Dimensions, Inputs},
     ledger::{Ending, OpenLedger},
     rule_set::RuleSet,
-    usage_event::{Account, UsageHook},
+    usage_event::{AccountText, UsageHook},
 };
 pub use self::{
     allowance::Allowance,

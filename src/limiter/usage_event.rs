@@ -42,12 +42,12 @@ pub struct UsageEvent {
 pub(crate) struct UsageHook(pub(crate) Option<Arc<dyn Fn(UsageEvent) + Send + Sync>>);
 
 /// A key's value as text, and those of its scopes after their names.
-pub(crate) type Account = (String, Vec<(Arc<str>, String)>);
+pub(crate) type AccountText = (String, Vec<(Arc<str>, String)>);
 
 /// What all of one request's events have in common.
 struct Payer {
     rules: Arc<[Rule]>,
-    account: Account,
+    account: AccountText,
 }
 
 impl UsageEvent {
@@ -110,7 +110,7 @@ impl Engine {
     pub(crate) fn listener(
         &self,
         set: &RuleSet,
-        account: impl FnOnce() -> Account,
+        account: impl FnOnce() -> AccountText,
     ) -> Option<Listener> {
         let hook = Arc::clone(self.on_usage.0.as_ref().filter(|_| set.has_money)?);
         let payer = Arc::new(Payer { rules: Arc::clone(&set.rules), account: account() });

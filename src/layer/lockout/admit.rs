@@ -39,14 +39,14 @@ pub(super) struct Lockout {
 }
 
 /// What a request has waited for.
-pub(super) enum Awaited {
+pub(super) enum Wakeup {
     /// The store has said how the address stands.
     Lookup(Arc<Lockout>, Client, Lookup),
     /// The queue has come to it.
     Turn(Attempt, SlotGuard),
 }
 
-impl Awaited {
+impl Wakeup {
     pub(super) fn resume<B>(self, request: &mut Request<B>) -> Step<Attempt> {
         match self {
             Self::Lookup(lockout, client, lookup) => {
@@ -88,7 +88,7 @@ impl Lockout {
             Answer::Later(lookup) => {
                 let lockout = Arc::clone(self);
                 let answer =
-                    Box::pin(async move { Ok(Awaited::Lookup(lockout, client, lookup.await)) });
+                    Box::pin(async move { Ok(Wakeup::Lookup(lockout, client, lookup.await)) });
                 return Step::Wait(Pending { answer, keeps_service_ready: true });
             }
         };
@@ -220,7 +220,7 @@ fn pass_gate<B>(
             let caller = Caller::of(RequestHead::of(request), Some(client));
             let answer = Box::pin(async move {
                 match await_turn(&attempt.lockout.locks, ticket, client).await {
-                    Ok(slot) => Ok(Awaited::Turn(attempt, slot)),
+                    Ok(slot) => Ok(Wakeup::Turn(attempt, slot)),
                     Err(barred) => Err(attempt.lockout.refuse(barred, caller)),
                 }
             });

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{
     Lockout,
-    admit::Awaited,
+    admit::Wakeup,
     gate::SlotGuard,
     guess::{Guess, Kind},
     history::Epoch,
@@ -115,9 +115,9 @@ impl Attempt {
 }
 
 impl OnResponse for Attempt {
-    type Answer = Awaited;
+    type Answer = Wakeup;
 
-    fn resume<B>(answer: Awaited, request: &mut Request<B>) -> Step<Self> {
+    fn resume<B>(answer: Wakeup, request: &mut Request<B>) -> Step<Self> {
         answer.resume(request)
     }
 

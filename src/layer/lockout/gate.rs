@@ -31,7 +31,7 @@ const NEVER: Tick = Tick(u64::MAX);
 const CROWDED: Barred = Barred::locked(SECOND);
 
 /// The hash of a credential. `None` is a credential that equals no other.
-pub(super) type Credential = Option<u64>;
+pub(super) type CredentialHash = Option<u64>;
 
 pub(super) struct Gate {
     locks: Locks,
@@ -62,7 +62,7 @@ struct Lane {
 /// One credential that awaits a verdict.
 struct Slot {
     id: u64,
-    credential: Credential,
+    credential: CredentialHash,
     /// The slot outlasts all of these: a quick answer on a public route says nothing of the rest.
     holders: usize,
     opened_at: Tick,
@@ -73,7 +73,7 @@ struct Slot {
 }
 
 struct Waiter {
-    credential: Credential,
+    credential: CredentialHash,
     turn: oneshot::Sender<Result<SlotGuard, Barred>>,
 }
 
@@ -81,7 +81,7 @@ struct Waiter {
 pub(super) struct SlotGuard {
     gate: Arc<Gate>,
     address: KeyDigest,
-    credential: Credential,
+    credential: CredentialHash,
     slot: u64,
 }
 
@@ -129,7 +129,11 @@ impl Gate {
         Self { locks, auth_time, waits_for_verdict, shards }
     }
 
-    pub(super) fn enter(self: &Arc<Self>, address: KeyDigest, credential: Credential) -> Arrival {
+    pub(super) fn enter(
+        self: &Arc<Self>,
+        address: KeyDigest,
+        credential: CredentialHash,
+    ) -> Arrival {
         self.with_lane(address, None, |open| {
             if let Some(answer) = open.try_enter(credential) {
                 return Arrival::Now(answer);
@@ -215,7 +219,7 @@ impl Slot {
 
 impl OpenLane<'_> {
     /// Returns `None` if the request has to wait.
-    fn try_enter(&mut self, credential: Credential) -> Option<Result<SlotGuard, Barred>> {
+    fn try_enter(&mut self, credential: CredentialHash) -> Option<Result<SlotGuard, Barred>> {
         let failures_left = match self.access {
             Access::Open { failures_left: 0, .. } => return None,
             Access::Open { failures_left, .. } => failures_left,

@@ -13,7 +13,7 @@ use crate::{
     layer::future::{Pending, Step},
     limit::Moment,
     limiter::{
-        Account, Admitted, Allowance, CompiledPolicy, Ending, Engine, Inputs, Meter, PlanRules,
+        AccountText, Admitted, Allowance, CompiledPolicy, Ending, Engine, Inputs, Meter, PlanRules,
         RuleSet,
     },
     reply::{Caller, Cause, Refusal},
@@ -214,7 +214,7 @@ impl RateLimit {
         is_enforced.then(|| responder.refuse(cause, None, self.caller(request, None), now))
     }
 
-    fn account(&self, set: &RuleSet, request: RequestHead<'_>) -> Account {
+    fn account(&self, set: &RuleSet, request: RequestHead<'_>) -> AccountText {
         let text =
             |source: &Source| source.with_value(request, |it| it.to_text()).unwrap_or_default();
         let policy = self.engine.policy.get();

@@ -50,6 +50,7 @@ impl Memory {
         }
     }
 
+    /// All of the limits have one key, and so one shard.
     #[inline(always)]
     fn charge_whole(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
         let mut tables = self.lock(charge.key);

@@ -34,7 +34,7 @@ pub(super) fn stamped_remotely(tick: Tick) -> Tick {
 pub(in crate::store) struct Changes {
     /// The slots and holds that this instance has let go of.
     pub(in crate::store) releases: SmallVec<[Release; 2]>,
-    pub(in crate::store) list: Vec<Change>,
+    pub(in crate::store) list: Vec<LimitChange>,
 }
 
 pub(in crate::store) struct Release {
@@ -45,7 +45,7 @@ pub(in crate::store) struct Release {
 }
 
 /// A change to the state of the limit at one position.
-pub(in crate::store) struct Change {
+pub(in crate::store) struct LimitChange {
     pub(in crate::store) target: Target,
     pub(in crate::store) limit: usize,
     pub(in crate::store) effect: Effect,
@@ -90,7 +90,8 @@ impl RemoteLayer {
             let (effect, units) = match part.rule.class {
                 Class::Rate if !is_remote => {
                     changes.list.extend(
-                        self.counts_locally().then(|| Change::arrears(rules, charge, adjustment)),
+                        self.counts_locally()
+                            .then(|| LimitChange::arrears(rules, charge, adjustment)),
                     );
                     continue;
                 }
@@ -110,7 +111,7 @@ impl RemoteLayer {
             }
             if units > 0 {
                 let spenders = listener.filter(|_| effect == Effect::Spend);
-                changes.push(Change {
+                changes.push(LimitChange {
                     target: Target::new(rules, charge),
                     limit,
                     effect,
@@ -139,7 +140,7 @@ impl Changes {
         let change = |(limit, part): (usize, LimitPart<'_>)| {
             let spent = Some(decision.taken(limit, part))
                 .filter(|&it| it > 0 && part.rule.class == Class::Rate)?;
-            Some(Change::arrears(
+            Some(LimitChange::arrears(
                 rules,
                 charge,
                 Adjustment { limit, stamp: decision.stamp, released: 0, spent },
@@ -167,7 +168,7 @@ impl Changes {
 
     /// A busy key's changes add up, so that a stream or an outage takes the room of one.
     pub(super) fn absorb(&mut self, next: &mut Self) -> bool {
-        let is_new = |change: &&Change| !self.list.iter().any(|own| own.can_absorb(change));
+        let is_new = |change: &&LimitChange| !self.list.iter().any(|own| own.can_absorb(change));
         let has_room = self.list.len() + next.list.iter().filter(is_new).count() <= MAX_CHANGES;
         if has_room {
             next.list.drain(..).for_each(|change| self.push(change));
@@ -191,7 +192,7 @@ impl Changes {
         }
     }
 
-    fn push(&mut self, change: Change) {
+    fn push(&mut self, change: LimitChange) {
         let Some(own) = self.list.iter_mut().find(|own| own.can_absorb(&change)) else {
             return self.list.push(change);
         };
@@ -209,7 +210,7 @@ impl Changes {
     }
 }
 
-impl Change {
+impl LimitChange {
     fn arrears(rules: &Arc<[Rule]>, charge: &Charge, adjustment: Adjustment) -> Self {
         let Adjustment { limit, stamp, released, spent } = adjustment;
         let (target, effect) = (Target::new(rules, charge), Effect::Arrears);

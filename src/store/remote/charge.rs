@@ -53,7 +53,7 @@ impl RemoteLayer {
             return Answer::Now(refusal);
         }
         if link.is_full() {
-            return Answer::Now(self.refuse_all(rules, charge));
+            return Answer::Now(Self::refuse_all(rules, charge));
         }
         // How the key stands is what an outage would go on from.
         let is_rate = |rule: &Rule| rule.class == Class::Rate;

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// An operation on one address's record.
-pub(in crate::store) struct Visit {
+pub(in crate::store) struct AddressOp {
     pub(in crate::store) rule: FailureRule,
     address: ClientAddr,
     pub(in crate::store) request: AddressRequest,
@@ -194,10 +194,10 @@ impl RemoteLayer {
 }
 
 fn visit(rule: &FailureRule, address: ClientAddr, request: AddressRequest) -> Action {
-    Action::Lockout(Visit { rule: *rule, address, request })
+    Action::Lockout(AddressOp { rule: *rule, address, request })
 }
 
-impl Visit {
+impl AddressOp {
     /// The visit was made at `asked`, and the store has answered with `record`.
     pub(in crate::store) fn finish(
         &mut self,

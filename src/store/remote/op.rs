@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{
     AddressRequest, Effect, RemoteKey, RemoteLayer, adjust::Changes, charge::Requests,
-    lockout::Visit,
+    lockout::AddressOp,
 };
 use crate::{
     error::{StoreError, TopUpError},
@@ -37,7 +37,7 @@ pub(in crate::store) enum Action {
     Reset(Target, Respond<()>),
     /// It has the digest of the transfer's id.
     Transfer(Target, Transfer, KeyDigest, Respond<Result<TopUp, TopUpError>>),
-    Lockout(Visit),
+    Lockout(AddressOp),
     /// Puts an address on the list of locks, until a time on the store's clock.
     Enlist(ClientAddr, u64),
     /// Reads the page of that list that starts at a cursor, and the cursor of the next.
@@ -215,11 +215,15 @@ impl<T> Respond<T> {
     }
 
     pub(in crate::store) fn with(&mut self, answer: T) {
-        _ = self.0.take().map(|sender| sender.send(Ok(answer)));
+        if let Some(sender) = self.0.take() {
+            _ = sender.send(Ok(answer));
+        }
     }
 
     pub(in crate::store) fn fail(&mut self, error: &StoreError) {
-        _ = self.0.take().map(|sender| sender.send(Err(error.clone())));
+        if let Some(sender) = self.0.take() {
+            _ = sender.send(Err(error.clone()));
+        }
     }
 }
 

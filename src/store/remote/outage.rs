@@ -52,7 +52,7 @@ impl RemoteLayer {
         match self.remote.outage {
             // Nothing is held. Caps and credits are told of the work when it has been done.
             Outage::AllowAll => return Decision::new(charge.now),
-            Outage::RefuseAll => return self.refuse_all(rules, charge),
+            Outage::RefuseAll => return Self::refuse_all(rules, charge),
             Outage::CountLocally => {}
         }
         // Only the store knows of money.
@@ -99,13 +99,13 @@ impl RemoteLayer {
 
     /// Refuses, unless all of the limits are in shadow mode.
     #[cold]
-    pub(super) fn refuse_all(&self, rules: &[Rule], charge: &Charge) -> Decision {
+    pub(super) fn refuse_all(rules: &[Rule], charge: &Charge) -> Decision {
         let mut decision = Decision::new(charge.now);
         for (limit, part) in charge.parts(rules).enumerate().filter(|it| it.1.cost.is_some()) {
             decision.weigh(limit, part.rule, Fit::Unknown);
         }
         if decision.denied.is_some() {
-            decision.usage.resize(rules.len(), Usage::default());
+            decision.make_room_for_usage(rules.len());
         }
         decision
     }
@@ -113,7 +113,7 @@ impl RemoteLayer {
     #[cold]
     pub(super) fn refuse_as_unavailable(rules: &[Rule], limit: usize, now: Moment) -> Decision {
         let mut decision = Decision::new(now);
-        decision.usage.resize(rules.len(), Usage::default());
+        decision.make_room_for_usage(rules.len());
         decision.weigh(limit, &rules[limit], Fit::Unknown);
         decision
     }
@@ -164,7 +164,9 @@ impl RemoteLayer {
     }
 
     pub(in crate::store) fn on_instances(&self, count: u64) {
-        self.instances.get().inspect(|instances| instances.store(count, Relaxed));
+        if let Some(instances) = self.instances.get() {
+            instances.store(count, Relaxed);
+        }
     }
 
     fn instances(&self) -> u64 {

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Event, Inbox, Message, Status,
+    Event, Inbox, LinkStatus, Message,
     connection::{Keeper, Nudge},
     driver::{Driver, Output},
     post, topology, watch,
@@ -27,7 +27,7 @@ use crate::{store::redis::RedisSettings, util::clock::Clock};
 const MESSAGES_PER_TURN: usize = 1_024;
 
 /// One node's tasks, which end when this is dropped.
-struct Line {
+struct NodeTasks {
     _keeper: JoinSet<()>,
     nudges: mpsc::UnboundedSender<Nudge>,
     /// The connection, and the tasks that wait for its replies.
@@ -36,7 +36,7 @@ struct Line {
 
 pub(super) async fn run(
     settings: Arc<RedisSettings>,
-    status: Arc<Status>,
+    status: Arc<LinkStatus>,
     inbox: Inbox,
     mut messages: mpsc::UnboundedReceiver<Message>,
 ) {
@@ -45,8 +45,8 @@ pub(super) async fn run(
     let has_trouble = Arc::<AtomicBool>::default();
     tokio::spawn(topology::follow(Arc::clone(&settings), inbox.clone(), Arc::clone(&has_trouble)));
 
-    let (mut lines, mut arrived, mut events) =
-        (HashMap::<usize, Line>::new(), Vec::new(), Vec::new());
+    let (mut tasks_by_node, mut arrived, mut events) =
+        (HashMap::<usize, NodeTasks>::new(), Vec::new(), Vec::new());
     while !driver.is_finished(messages.is_empty()) {
         let patience = Duration::from_micros(driver.poll_timeout().since(clock.now().tick));
         _ = timeout(patience, messages.recv_many(&mut arrived, MESSAGES_PER_TURN)).await;
@@ -54,7 +54,7 @@ pub(super) async fn run(
             match message {
                 Message::Event(event) => events.push(event),
                 Message::Connected(node, connection) => {
-                    if let Some(line) = lines.get_mut(&node) {
+                    if let Some(line) = tasks_by_node.get_mut(&node) {
                         line.open = Some((connection.redis, JoinSet::new()));
                         events.push(Event::Connected(node, Box::new(connection.server)));
                     }
@@ -70,7 +70,8 @@ pub(super) async fn run(
                 }
                 Message::Borrow(slot, lend) => {
                     if let Some((node, date)) = driver.route(slot)
-                        && let Some(Line { open: Some((redis, _)), .. }) = lines.get(&node)
+                        && let Some(NodeTasks { open: Some((redis, _)), .. }) =
+                            tasks_by_node.get(&node)
                     {
                         _ = lend.send((redis.clone(), date));
                     }
@@ -92,15 +93,19 @@ pub(super) async fn run(
                         inbox: inbox.clone(),
                     };
                     tasks.spawn(keeper.run(nudged));
-                    lines.insert(node, Line { _keeper: tasks, nudges, open: None });
+                    tasks_by_node.insert(node, NodeTasks { _keeper: tasks, nudges, open: None });
                 }
-                Output::Close(node) => _ = lines.remove(&node),
-                Output::Check(node) => _ = lines.get(&node).map(|it| it.nudges.send(Nudge::Check)),
+                Output::Close(node) => _ = tasks_by_node.remove(&node),
+                Output::Check(node) => {
+                    _ = tasks_by_node.get(&node).map(|it| it.nudges.send(Nudge::Check))
+                }
                 Output::Reconnect(node) => {
-                    _ = lines.get(&node).map(|it| it.nudges.send(Nudge::Reconnect))
+                    _ = tasks_by_node.get(&node).map(|it| it.nudges.send(Nudge::Reconnect))
                 }
                 Output::Send(node, batch, pipeline) => {
-                    let Some(Line { open: Some((redis, calls)), .. }) = lines.get_mut(&node) else {
+                    let Some(NodeTasks { open: Some((redis, calls)), .. }) =
+                        tasks_by_node.get_mut(&node)
+                    else {
                         post(
                             &inbox,
                             Event::Replies(node, batch, Err("it is not connected".into())),

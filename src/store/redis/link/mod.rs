@@ -51,14 +51,14 @@ const MAX_BACKLOG: usize = 100_000;
 /// The callers' end of the link.
 struct Handle {
     inbox: Inbox,
-    status: Arc<Status>,
+    status: Arc<LinkStatus>,
     /// Each operation that is waited for has a clone.
     backlog: Arc<()>,
 }
 
 /// What callers and the driver share without a message.
 #[derive(Default)]
-struct Status {
+struct LinkStatus {
     is_down: AtomicBool,
     has_objection: AtomicBool,
     objection: Mutex<Option<StoreError>>,

@@ -44,7 +44,7 @@ use self::{
     queue::Queue,
     receipts::Receipts,
 };
-use super::{Status, topology::Layout};
+use super::{LinkStatus, topology::Layout};
 use crate::{
     error::StoreError,
     store::{
@@ -112,7 +112,7 @@ pub(super) enum Output {
 
 pub(super) struct Driver {
     settings: Arc<RedisSettings>,
-    status: Arc<Status>,
+    status: Arc<LinkStatus>,
     now: Now,
     nodes: Nodes,
     /// Only keys that have operations or leases are here.
@@ -136,7 +136,7 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(
         settings: Arc<RedisSettings>,
-        status: Arc<Status>,
+        status: Arc<LinkStatus>,
         instance: u64,
         now: Now,
     ) -> Self {

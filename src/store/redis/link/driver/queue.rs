@@ -32,10 +32,10 @@ pub(super) struct Queue {
     pub(super) leases: Leases,
     state: KeyState,
     /// What must be delivered though nobody waits. It goes first, so that callers meet its effect.
-    owed: VecDeque<Entry>,
-    awaited: VecDeque<Entry>,
+    owed: VecDeque<QueuedOp>,
+    awaited: VecDeque<QueuedOp>,
     /// They are in the order they were sent.
-    flights: SmallVec<[Flight; 1]>,
+    in_flight: SmallVec<[SentOps; 1]>,
     /// Whether it waits for room in a batch, and if so, whether as urgent.
     pub(super) listed: Option<bool>,
     /// The node that a migrating slot has sent it to, for one call.
@@ -48,19 +48,19 @@ enum KeyState {
     Open,
     /// A call has been turned away or lost. What must be sent again waits here for the other calls,
     /// each under the number of its batch.
-    Draining(Vec<(u64, Entry)>),
+    Draining(Vec<(u64, QueuedOp)>),
     /// Redis has failed on the key, and is not asked again until there is news.
     BackingOff,
 }
 
 /// The key's part of one call.
-struct Flight {
+struct SentOps {
     batch: u64,
-    entries: SmallVec<[Entry; 1]>,
+    entries: SmallVec<[QueuedOp; 1]>,
     leases: Mentions,
 }
 
-struct Entry {
+struct QueuedOp {
     op: Box<Op>,
     /// It is `None` once its caller has been answered without Redis.
     patience: Option<Patience>,
@@ -90,7 +90,7 @@ impl Queue {
             state: KeyState::Open,
             owed: VecDeque::new(),
             awaited: VecDeque::new(),
-            flights: SmallVec::new(),
+            in_flight: SmallVec::new(),
             listed: None,
             ask_node: None,
             tries: 0,
@@ -106,13 +106,13 @@ impl Queue {
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        !self.has_work() && self.leases.is_empty() && self.flights.is_empty()
+        !self.has_work() && self.leases.is_empty() && self.in_flight.is_empty()
     }
 
     pub(super) fn can_send(&self) -> bool {
         // A flood that is being refused asks once, and shares the answer.
-        let can_share = |first: &Entry| {
-            !self.flights.is_empty() && first.op.can_share_answer(&self.layer, self.key)
+        let can_share = |first: &QueuedOp| {
+            !self.in_flight.is_empty() && first.op.can_share_answer(&self.layer, self.key)
         };
         matches!(self.state, KeyState::Open)
             && (!self.owed.is_empty()
@@ -128,7 +128,7 @@ impl Queue {
     ) {
         self.wake();
         if !self.awaited.back_mut().is_some_and(|last| last.op.absorb(&mut op, &self.layer)) {
-            self.awaited.push_back(Entry {
+            self.awaited.push_back(QueuedOp {
                 op,
                 patience: Some(patience),
                 serial: None,
@@ -144,7 +144,8 @@ impl Queue {
         if last.is_some_and(|last| last.op.absorb(&mut op, &self.layer)) {
             return Vec::new();
         }
-        let mut entry = Entry { op, patience: Some(Patience::None), serial: None, _place: place };
+        let mut entry =
+            QueuedOp { op, patience: Some(Patience::None), serial: None, _place: place };
         if entry._place.is_none() {
             self.leases.release(&mut entry.op);
             return entry.losses(&self.name).collect();
@@ -154,7 +155,7 @@ impl Queue {
     }
 
     pub(super) fn push_barrier(&mut self, errors: &mpsc::UnboundedSender<StoreError>) {
-        if self.has_work() || !self.flights.is_empty() {
+        if self.has_work() || !self.in_flight.is_empty() {
             let op = Op { now: self.layer.clock.now(), action: Action::Barrier(errors.clone()) };
             self.push_awaited(Box::new(op), Patience::Operator, None);
         }
@@ -165,9 +166,9 @@ impl Queue {
         if !matches!(self.state, KeyState::Open) || !self.owed.is_empty() || self.leases.are_due() {
             return;
         }
-        let is_barrier = |entry: &mut Entry| matches!(entry.op.action, Action::Barrier(_));
+        let is_barrier = |entry: &mut QueuedOp| matches!(entry.op.action, Action::Barrier(_));
         while let Some(barrier) = self.awaited.pop_front_when(is_barrier) {
-            if let Some(last) = self.flights.last_mut() {
+            if let Some(last) = self.in_flight.last_mut() {
                 last.entries.push(barrier);
             }
         }
@@ -181,7 +182,7 @@ impl Queue {
         serial: &mut u64,
         now: Tick,
     ) -> usize {
-        let (mut entries, mut weight) = (SmallVec::<[Entry; 1]>::new(), 3);
+        let (mut entries, mut weight) = (SmallVec::<[QueuedOp; 1]>::new(), 3);
         // What was sent before goes together, since the leases no longer count what it spends.
         while (weight < MAX_WEIGHT || self.owed.front().is_some_and(|it| it.serial.is_some()))
             && let Some(mut entry) = self.owed.pop_front().or_else(|| self.awaited.pop_front())
@@ -205,7 +206,7 @@ impl Queue {
                 call.set_time(clock, || clock.now(), now);
                 self.leases.write(call, &mut leases);
             }
-            for Entry { op, serial, .. } in &entries {
+            for QueuedOp { op, serial, .. } in &entries {
                 call.set_time(clock, || op.now, now);
                 self.leases.expect(op, &mut leases);
                 let sequence = serial
@@ -213,7 +214,7 @@ impl Queue {
                 ops::write(op, sequence, call);
             }
         });
-        self.flights.push(Flight { batch, entries, leases });
+        self.in_flight.push(SentOps { batch, entries, leases });
         weight
     }
 
@@ -226,8 +227,8 @@ impl Queue {
         (server_time, now): (Micros, Tick),
         keep: &mut dyn FnMut(Command),
     ) -> Result<(), Garbled> {
-        let Flight { entries, leases, .. } = self.land(batch);
-        let has_arrears = |entry: &Entry| entry.op.has_arrears();
+        let SentOps { entries, leases, .. } = self.take_sent(batch);
+        let has_arrears = |entry: &QueuedOp| entry.op.has_arrears();
         let mut arrears = entries
             .iter()
             .chain(&self.owed)
@@ -289,7 +290,7 @@ impl Queue {
     }
 
     pub(super) fn resolve(&mut self, batch: u64, fate: Fate<'_>) {
-        let Flight { entries, leases, .. } = self.land(batch);
+        let SentOps { entries, leases, .. } = self.take_sent(batch);
         let mut again = match mem::replace(&mut self.state, KeyState::Open) {
             KeyState::Draining(again) => again,
             _ => Vec::new(),
@@ -307,9 +308,9 @@ impl Queue {
 
     /// Answers those who wait for `batch`, which is late.
     pub(super) fn abandon(&mut self, batch: u64, error: &StoreError) {
-        let flights = self.flights.iter_mut().filter(|flight| flight.batch == batch);
-        flights
-            .flat_map(|flight| &mut flight.entries)
+        let in_flight = self.in_flight.iter_mut().filter(|sent| sent.batch == batch);
+        in_flight
+            .flat_map(|sent| &mut sent.entries)
             .for_each(|it| it.fail(error, &self.layer, self.key));
         if let KeyState::Draining(again) = &mut self.state {
             again.iter_mut().for_each(|(_, entry)| entry.fail(error, &self.layer, self.key));
@@ -344,7 +345,7 @@ impl Queue {
     /// Ends any backing off. Returns the settlements that Redis may have run and forgotten, and drops them.
     pub(super) fn retry(&mut self, now: Tick) -> Vec<Loss> {
         self.wake();
-        let is_old = |entry: &mut Entry| {
+        let is_old = |entry: &mut QueuedOp| {
             entry.serial.is_some_and(|(_, sent)| now.since(sent) > JOURNAL_LIFE)
         };
         let old: Vec<_> = std::iter::from_fn(|| self.owed.pop_front_when(is_old)).collect();
@@ -360,13 +361,13 @@ impl Queue {
             .flat_map(|it| it.losses(&self.name))
     }
 
-    fn in_flight(&self) -> impl Iterator<Item = &Entry> {
-        self.flights.iter().flat_map(|flight| &flight.entries)
+    fn in_flight(&self) -> impl Iterator<Item = &QueuedOp> {
+        self.in_flight.iter().flat_map(|sent| &sent.entries)
     }
 
-    fn land(&mut self, batch: u64) -> Flight {
-        let place = self.flights.iter().position(|flight| flight.batch == batch);
-        self.flights.remove(place.expect("a batch has each of its keys once"))
+    fn take_sent(&mut self, batch: u64) -> SentOps {
+        let place = self.in_flight.iter().position(|sent| sent.batch == batch);
+        self.in_flight.remove(place.expect("a batch has each of its keys once"))
     }
 
     fn wake(&mut self) {
@@ -377,7 +378,7 @@ impl Queue {
 
     /// Once no call is left, puts what must be sent again at the front, in its old order.
     fn resume(&mut self) {
-        if let (KeyState::Draining(again), true) = (&mut self.state, self.flights.is_empty()) {
+        if let (KeyState::Draining(again), true) = (&mut self.state, self.in_flight.is_empty()) {
             again.sort_by_key(|&(batch, _)| batch);
             for (_, entry) in again.drain(..).rev() {
                 let is_owed = entry.patience == Some(Patience::None);
@@ -388,7 +389,7 @@ impl Queue {
     }
 }
 
-impl Entry {
+impl QueuedOp {
     /// Tells any caller that there will be no answer.
     fn fail(&mut self, error: &StoreError, layer: &Arc<RemoteLayer>, key: RemoteKey) {
         if self.patience.take_if(|patience| patience.is_awaited()).is_some() {
