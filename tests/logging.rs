@@ -421,3 +421,9 @@ fn work_that_no_limit_meters_is_an_error_with_the_fix() {
     let errors = messages_at("ERROR", &events(|| (0..3).for_each(|_| permit.meter().add(5))));
     assert!(matches!(&errors[..], [only] if only.contains("`.metered()`")), "{errors:?}");
 }
+
+#[test]
+fn work_that_no_limit_meters_is_not_logged_as_a_refusal() {
+    let events = events(|| Meter::of(request().extensions()).unit("unheard-of").add(40));
+    assert_eq!((events.len(), messages_at("ERROR", &events).len()), (1, 1));
+}

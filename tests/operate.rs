@@ -313,6 +313,17 @@ fn units_are_counted_as_they_are_paid() {
 }
 
 #[test]
+fn each_add_to_an_unknown_unit_is_counted_as_a_mistake() {
+    alone(|metrics| {
+        let meter = at_once(limiter(&ManualClock::new(), UsageCap::daily(5).metered()).check("a"))
+            .unwrap()
+            .meter();
+        (0..3).for_each(|_| meter.unit("cent").add(40));
+        assert_eq!(value(&metrics.render(), "mistakes_total", &[]), 3);
+    });
+}
+
+#[test]
 fn keys_and_evictions_follow_the_stores_and_a_flood_adds_no_series() {
     alone(|metrics| {
         let limiter = Limiter::builder().limit(SlidingWindow::new(10_000, HOUR));

@@ -108,8 +108,10 @@ impl Meter {
     /// Pays for `units` of work that has been done. It cannot fail: what goes past a limit is an
     /// overdraft, which is kept and refuses later calls. The store has it within a second.
     pub fn add(&self, units: u64) {
-        if self.check_unit().is_ok() {
+        if self.has_listener() {
             self.ledgers().for_each(|ledger| ledger.add(self.unit.as_deref(), units));
+        } else {
+            self.responder().log.name_the_fix(&self.mistake());
         }
     }
 
@@ -143,7 +145,9 @@ impl Meter {
     async fn claim(&self, purpose: Purpose, units: u64) -> Result<(), Refusal> {
         let unit = self.unit.as_deref();
         let waive_cost = |_: &Refusal| self.ledgers().for_each(|ledger| ledger.waive_cost(unit));
-        self.check_unit().inspect_err(waive_cost)?;
+        if !self.has_listener() {
+            return Err(self.refuse_mistake()).inspect_err(waive_cost);
+        }
         let mut claims = SmallVec::<[_; 1]>::new();
         for ledger in self.ledgers() {
             claims.push(ledger.claim(unit, purpose, units).await.inspect_err(waive_cost)?);
@@ -153,13 +157,25 @@ impl Meter {
     }
 
     #[inline]
-    fn check_unit(&self) -> Result<(), Refusal> {
-        let is_metered = self.metered_units().any(|unit| *unit == self.unit);
-        if is_metered || !self.is_real { Ok(()) } else { Err(self.refuse_unit()) }
+    fn has_listener(&self) -> bool {
+        self.metered_units().any(|unit| *unit == self.unit) || !self.is_real
     }
 
     #[cold]
-    fn refuse_unit(&self) -> Refusal {
+    fn refuse_mistake(&self) -> Refusal {
+        let (caller, now) = match self.ledgers().next() {
+            Some(ledger) => (ledger.caller(), ledger.engine.now(None).tick),
+            None => (Caller::of_task(), Tick(unix_time())),
+        };
+        self.responder().refuse_mistake(self.mistake(), caller, now)
+    }
+
+    fn responder(&self) -> &Arc<Responder> {
+        self.ledgers().next().map_or(&RESPONDER, |ledger| &ledger.engine.responder)
+    }
+
+    #[cold]
+    fn mistake(&self) -> String {
         let call = |unit: &Option<Arc<str>>| {
             unit.as_ref().map_or("`meter`".into(), |unit| format!("`meter.unit({unit:?})`"))
         };
@@ -168,16 +184,10 @@ impl Meter {
             [] => "put its Layer around the handler".into(),
             others => format!("declare any unit with `.unit(..)`; or use {}", others.join(" or ")),
         };
-        let mistake = format!(
+        format!(
             "a handler used {}, which no metered limit listens to; mark the limit `.metered()`, and {fix}",
             call(&self.unit)
-        );
-        match self.ledgers().next() {
-            Some(it) => {
-                it.engine.responder.refuse_mistake(mistake, it.caller(), it.engine.now(None).tick)
-            }
-            None => RESPONDER.refuse_mistake(mistake, Caller::of_task(), Tick(unix_time())),
-        }
+        )
     }
 
     fn metered_units(&self) -> impl Iterator<Item = &Option<Arc<str>>> {

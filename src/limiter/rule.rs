@@ -106,14 +106,19 @@ impl Compiler<'_> {
         limit: &Limit,
         route: Option<&Route>,
     ) -> Result<Vec<Rule>, BuildError> {
-        let mut rules = vec![self.compile_one(limit, route)?];
+        let mut rules = vec![self.compile_one(limit, route, false)?];
         if let Some(credits) = limit.overage() {
-            rules.push(Rule { is_overage: true, ..self.compile_one(&credits, route)? });
+            rules.push(self.compile_one(&credits, route, true)?);
         }
         Ok(rules)
     }
 
-    fn compile_one(&self, limit: &Limit, route: Option<&Route>) -> Result<Rule, BuildError> {
+    fn compile_one(
+        &self,
+        limit: &Limit,
+        route: Option<&Route>,
+        is_overage: bool,
+    ) -> Result<Rule, BuildError> {
         check(limit)?;
         let (Self { store, plan, dimensions, header_unit }, options) = (self, limit.options());
         let (algorithm, shape) = limit.checked()?;
@@ -147,14 +152,14 @@ impl Compiler<'_> {
             #[cfg(feature = "redis")]
             stored_name: stored_name.as_str().into(),
             has_overage: options.overage.is_some(),
-            is_overage: false,
+            is_overage,
             decisions: Decisions::new(store.name.as_deref(), plan, &name),
-            units_charged: metrics::units(
-                store.name.as_deref(),
-                plan,
-                &name,
-                options.unit.as_deref(),
-            ),
+            units_charged: match is_overage {
+                true => metrics::unreported(),
+                false => {
+                    metrics::units(store.name.as_deref(), plan, &name, options.unit.as_deref())
+                }
+            },
             name: name.into(),
             shape,
             class,

@@ -12,6 +12,7 @@ use crate::{
     util::{
         digest::KeyDigest,
         log::{self, LogBudget},
+        metrics,
         time::{Micros, SECOND, Tick, whole_seconds},
     },
 };
@@ -55,6 +56,7 @@ impl RefusalLog {
 
     /// Every request meets the same wiring mistake, so its `fix` is logged once.
     pub(crate) fn name_the_fix(&self, fix: &str) {
+        metrics::mistakes(self.layer.as_deref()).increment(1);
         let mut named = self.named_fixes.lock();
         if named.len() < MAX_FIXES && named.iter().all(|named| named != fix) {
             named.push(fix.into());

@@ -52,6 +52,20 @@ pub(crate) fn units(layer: Option<&str>, plan: &str, limit: &str, unit: Option<&
     )
 }
 
+/// Stands for a series that would always be zero.
+pub(crate) fn unreported() -> Counter {
+    Counter::noop()
+}
+
+/// This one is looked up at each use, since it is rare and not every mistake has a Layer.
+pub(crate) fn mistakes(layer: Option<&str>) -> Counter {
+    register!(
+        counter, describe_counter,
+        "tower_quota_mistakes_total", "Times that a wiring mistake was met; the log names the fix",
+        "layer" => layer_label(layer)
+    )
+}
+
 pub(crate) fn locks(layer: Option<&str>) -> Counter {
     register!(
         counter, describe_counter,
@@ -153,6 +167,10 @@ mod facade {
     pub(crate) struct Nothing;
 
     impl Nothing {
+        pub(crate) fn noop() -> Self {
+            Self
+        }
+
         #[inline(always)]
         pub(crate) fn increment<T>(&self, _: T) {}
 
