@@ -424,6 +424,7 @@ fn work_that_no_limit_meters_is_an_error_with_the_fix() {
 
 #[test]
 fn work_that_no_limit_meters_is_not_logged_as_a_refusal() {
-    let events = events(|| tower_quota::Meter::of(request().extensions()).unit("unheard-of").add(40));
+    let events =
+        events(|| tower_quota::Meter::of(request().extensions()).unit("unheard-of").add(40));
     assert_eq!((events.len(), messages_at("ERROR", &events).len()), (1, 1));
 }

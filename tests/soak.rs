@@ -45,7 +45,7 @@ use crate::support::*;
 const PER_SECOND: usize = 20;
 const SLOTS: u64 = 3;
 const BALANCE: u64 = 1 << 40;
-const HONEST_KEYS: usize = 4;
+const HONEST_KEYS: usize = 16;
 const MEMORY_CAP: u64 = 512 << 20;
 
 fn setting(name: &str, default: u64) -> u64 {

@@ -92,14 +92,15 @@ impl Memory {
         }
     }
 
-    /// Takes in how a key stands under a rate limit elsewhere. Unless that `is_current`, it may lack
-    /// what has been counted here, and can only raise the count.
+    /// Takes in how a key stands under a rate limit elsewhere, just after this instance has `taken` so
+    /// much there. Unless that `is_current`, it may lack what has been counted here, and can only raise
+    /// the count.
     #[cfg(feature = "redis")]
     pub(in crate::store) fn align(
         &self,
         part: LimitPart<'_>,
         now: Moment,
-        usage: crate::limit::Usage,
+        (usage, taken): (crate::limit::Usage, u64),
         is_current: bool,
     ) {
         self.sweep_if_due(&now);
@@ -110,6 +111,11 @@ impl Memory {
             now,
             &self.budget,
             |state, now| {
+                // The count alone would not show that new hits have taken the place of old ones.
+                if taken > 0 {
+                    let used = kind.used(state, now) + taken;
+                    kind.align(state, now, crate::limit::Usage { used, ..usage });
+                }
                 if is_current || usage.used > kind.used(state, now) {
                     kind.align(state, now, usage);
                 }

@@ -112,7 +112,6 @@ impl Requests {
         }
 
         last.allow_for_lead(&target.rules, now.tick.since(context.now.tick));
-        target.parts().zip(&last.usage).for_each(|(part, &usage)| context.hear(part, usage));
         context.layer.watch_for_idleness(context.key, target);
 
         let stamp = Moment { tick: stamped_remotely(now.tick), ..now };
@@ -128,6 +127,11 @@ impl Requests {
             Some(cost) if admission.has_charged(limit) => count as u64 * cost,
             _ => 0,
         };
+        // A request that was decided without the store has been counted here already.
+        let awaited = self.waiting[..admitted].iter().filter(|it| !it.is_answered()).count();
+        for ((limit, part), &usage) in target.parts().enumerate().zip(&last.usage) {
+            context.hear(part, usage, taken_by(awaited, limit, part));
+        }
         let mut holds_any = false;
         for (limit, part) in target.parts().enumerate().filter(|it| it.1.rule.class != Class::Rate)
         {

@@ -127,8 +127,13 @@ impl RemoteLayer {
         then: Then,
     ) -> Option<Micros> {
         let key = self.key(digest);
-        if self.remote.link.is_down() || self.remote.link.is_full() {
-            return self.count_failure_alone((key, address), rule, now, admitted);
+        // The store never hears of an outage's failures, so only the count here can add to them.
+        let has_failed_here = matches!(
+            self.remote.local.access(key.id, rule, now),
+            Access::Open { failures_left, .. } if failures_left < rule.window.limit
+        );
+        if has_failed_here || self.remote.link.is_down() || self.remote.link.is_full() {
+            return self.count_failure_alone((key, address), rule, now, admitted, false);
         }
         let add = |view: View| View { asked: None, unconfirmed: view.unconfirmed + 1, ..view };
         self.remote.cache.update_view(key, now.tick, add);
@@ -262,8 +267,13 @@ impl AddressOp {
             }
             AddressRequest::Count { admitted, then } => {
                 let Some(then) = then.take() else { return };
-                let cooldown =
-                    layer.count_failure_alone((key, self.address), &self.rule, now, *admitted);
+                let cooldown = layer.count_failure_alone(
+                    (key, self.address),
+                    &self.rule,
+                    now,
+                    *admitted,
+                    true,
+                );
                 let settle =
                     |view: View| View { unconfirmed: view.unconfirmed.saturating_sub(1), ..view };
                 layer.remote.cache.update_view(key, now.tick, settle);

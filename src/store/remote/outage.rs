@@ -28,8 +28,8 @@ pub enum Outage {
 }
 
 impl Context<'_> {
-    /// Notes how the key stands under one limit.
-    pub(in crate::store) fn hear(&self, part: LimitPart<'_>, usage: Usage) {
+    /// Notes how the key stands under one limit, which has just `taken` so much for this instance.
+    pub(in crate::store) fn hear(&self, part: LimitPart<'_>, usage: Usage, taken: u64) {
         let layer = self.layer;
         if part.rule.class == Class::Rate && layer.counts_locally() {
             let key =
@@ -38,7 +38,7 @@ impl Context<'_> {
             layer.remote.local.align(
                 LimitPart { key: key.id, ..part },
                 now,
-                usage,
+                (usage, taken),
                 self.is_current,
             );
         }
@@ -183,18 +183,22 @@ impl RemoteLayer {
     }
 
     /// Returns the cooldown, if the failure earns a lock. That is handed to the store when it is back.
+    /// `was_sent` says that the failure is itself among the unconfirmed.
     pub(super) fn count_failure_alone(
         self: &Arc<Self>,
         (key, address): (RemoteKey, ClientAddr),
         rule: &FailureRule,
         now: Now,
         admitted: Tick,
+        was_sent: bool,
     ) -> Option<Micros> {
         // Even refusing all does not stop guesses, if the store can still be read.
         let local = Some(&self.remote.local).filter(|_| self.remote.outage != Outage::AllowAll)?;
         let mut rest = *rule;
-        let heard = self.remote.cache.view(key).failures_at(now.tick, rule);
-        rest.window.limit = rule.window.limit.saturating_sub(heard).max(1);
+        let view = self.remote.cache.view(key);
+        let elsewhere =
+            view.failures_at(now.tick, rule) + view.unconfirmed.saturating_sub(was_sent.into());
+        rest.window.limit = rule.window.limit.saturating_sub(elsewhere).max(1);
         let cooldown =
             local.change_record((key.id, address), &rest, now, Change::Count { admitted })?;
         self.hand_over((key, address), rule, now, now.tick.plus(cooldown));

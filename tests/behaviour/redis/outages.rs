@@ -264,6 +264,41 @@ fn each_outage_goes_on_from_the_last_standing() {
 
 #[test]
 #[ignore = "needs redis-server"]
+fn hit_that_took_the_place_of_an_expired_one_still_counts_in_an_outage() {
+    let (_turn, mut server, clock) = (turn(), Server::start(), ManualClock::new());
+    let store = connected(patient(&server));
+    let limiter = limiter(store.clone(), Some(&clock), SlidingWindow::new(2, MINUTE));
+    for pause in [0, 2, 58] {
+        clock.advance(pause * SECOND);
+        assert_eq!(passes(&limiter, "a", 1), 1);
+    }
+    server.kill();
+    await_outage(&store);
+    clock.advance(10 * SECOND);
+    assert_eq!(passes(&limiter, "a", 5), 1);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn failures_before_during_and_after_an_outage_add_up() {
+    let (_turn, mut server, clock) = (turn(), Server::with(DURABLE), ManualClock::new());
+    let store = connected(patient(&server));
+    let api = guard(&store, &clock).layer(Api::default());
+    let verdicts = |guesses: std::ops::Range<u8>| {
+        guesses.filter(|n| ask(&api, keyed(format!("wrong-{n}"))).status == 401).count()
+    };
+    assert_eq!(verdicts(0..3), 3);
+    block_on(store.flush()).unwrap();
+    server.kill();
+    await_outage(&store);
+    assert_eq!(verdicts(3..7), 4);
+    server.run();
+    await_recovery(&store);
+    assert_eq!(verdicts(7..30), 3);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn lock_earned_in_an_outage_holds_everywhere_afterwards_until_it_is_lifted() {
     let _turn = turn();
     let (mut server, clock) = (Server::stopped(""), ManualClock::new());

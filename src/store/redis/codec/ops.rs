@@ -145,7 +145,7 @@ pub(in crate::store::redis) fn read(
                 if change.effect != Effect::Spend {
                     let part = change.target.part(change.limit);
                     let (reading, now) = report(reply, &change.target, part, context)?;
-                    context.hear(part, reading.assess(part, now).1);
+                    context.hear(part, reading.assess(part, now).1, 0);
                 }
                 change.finish(&mut spendings, context);
             }
