@@ -133,6 +133,7 @@ impl Log {
     }
 
     /// Drops the oldest `units`, which must be fewer than it has.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(super) fn drop_oldest(&mut self, units: u64) {
         let kept = self.units - units;
         if let Some(last) = self.time_of_unit(units) {

@@ -35,3 +35,22 @@ fn scope_values_of_a_busy_key_expire_one_by_one() {
         count() == 1
     });
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn settlement_keeps_a_key_about_as_long_as_the_scoped_state_that_it_changed() {
+    let (_turn, server) = (turn(), Server::start());
+    let (window, cap) =
+        (tower_quota::SlidingWindow::new(9, MINUTE), tower_quota::UsageCap::monthly(9));
+    let limits: [Limit; 2] =
+        [window.each("model").metered().into(), cap.each("model").metered().into()];
+    for (limit, (key, seconds)) in limits.into_iter().zip([("a", 55..120), ("b", 86_000..100_000)])
+    {
+        let limiter = limiter(connected(patient(&server)), None, limit).scope("model", "large");
+        block_on(limiter.check(key)).unwrap().meter().add(3);
+        block_on(limiter.store().flush()).unwrap();
+        let life =
+            server.query::<i64>(&format!("TTL tower-quota:1:api:{{{}}}", limiter.digest(key)));
+        assert!(seconds.contains(&life), "{life}");
+    }
+}

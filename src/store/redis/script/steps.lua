@@ -48,9 +48,15 @@ local function make_other_steps()
     end
     kept[#kept + 1] = { serial, unpack(output, start + 1, length) }
     write(serial, kept)
-    -- The key's own hash may have no state to keep it alive for the journal.
+    -- The key's own hash may have no state to keep it alive for the journal, which need not outlive what it guards.
     if changed_scopes or own.count == 0 then
-      own.needed = max(own.needed or 0, changed_scopes and now + call.journal_life or now)
+      local needed = now
+      for _, hash in ipairs(changed_scopes or {}) do
+        for place = 1, hash.count do
+          needed = max(needed, hash.touched[place].expires_at, hash.touched[place].kept)
+        end
+      end
+      own.needed = max(own.needed or 0, min(needed, now + call.journal_life))
     end
     return next_step
   end
