@@ -120,3 +120,14 @@ fn policy_file_has_overage() {
         assert!(parse(limit).unwrap_err().message().contains("`then`"));
     }
 }
+
+#[test]
+fn hundreds_of_reservations_are_each_given_back_to_whoever_held_them() {
+    let layer = funded(included(10), 1_000);
+    let request = start(&layer);
+    (0..300).for_each(|_| request.reserve(2).unwrap());
+    assert_eq!(used(&layer.limiter(), "a"), [10, 590]);
+    request.meter.add(4);
+    request.finish(200);
+    assert_eq!(used(&layer.limiter(), "a"), [4, 0]);
+}
