@@ -23,7 +23,7 @@ const ORDINARY_HEADERS: [(HeaderName, &str); 4] = [
     (header::ACCEPT_ENCODING, "gzip"),
 ];
 
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 21;
 /// Requests are made outside the timing, few enough at a time to stay in the cache.
 const BATCH: usize = 100;
 const CALLS_PER_ROUND: usize = 20_000;
