@@ -103,7 +103,8 @@ fn coarsening_logs() -> Scene {
 
 fn full_of_caps() -> Scene {
     let mut scene = Scene::new(UsageCap::monthly(10), MemoryStore::new());
-    assert_eq!(scene.call(0..1_900_000, Duration::ZERO), 1_800_000);
+    // The bound on bytes comes first, and caps may take nine tenths of it.
+    assert!((1_490_000..1_500_000).contains(&scene.call(0..1_900_000, Duration::ZERO)));
     scene
 }
 
