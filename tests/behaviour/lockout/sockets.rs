@@ -78,7 +78,7 @@ async fn guesser_who_holds_bodies_back_gets_ten_verdicts_and_is_not_logged_in() 
         let rest = if is_login { 429 } else { 503 };
         // With Redis, heads can change places on their way to the gate, and the lock refuses any
         // that have not passed it.
-        if std::env::var_os(REDIS_URL_VARIABLE).is_some() {
+        if is_on_redis() {
             statuses.iter_mut().filter(|status| **status == 429).for_each(|status| *status = rest);
             statuses.sort_unstable();
         }

@@ -21,7 +21,8 @@ use crate::support::*;
 
 pub(crate) fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
-        cases,
+        // Each step on Redis is a round trip, so the suite takes fewer cases there.
+        cases: if is_on_redis() { cases.div_ceil(4) } else { cases },
         rng_seed: RngSeed::Fixed(0x51_07A),
         failure_persistence: None,
         ..ProptestConfig::default()

@@ -9,6 +9,10 @@ pub(crate) const REDIS_URL_VARIABLE: &str = "TOWER_QUOTA_SUITE_REDIS_URL";
 
 static REDIS_URL: LazyLock<Option<String>> = LazyLock::new(|| env::var(REDIS_URL_VARIABLE).ok());
 
+pub(crate) fn is_on_redis() -> bool {
+    REDIS_URL.is_some()
+}
+
 pub(crate) trait InStore {
     /// Gives the Layer an empty store of its own.
     fn in_store(self) -> Self;
@@ -50,7 +54,7 @@ pub(crate) fn new_store() -> Store {
 #[track_caller]
 pub(crate) fn at_once<T>(future: impl Future<Output = T>) -> T {
     let future = tokio::task::unconstrained(future);
-    if REDIS_URL.is_some() || MAY_WAIT.get() {
+    if is_on_redis() || MAY_WAIT.get() {
         futures_executor::block_on(future)
     } else {
         future.now_or_never().expect("this should not have to wait")
