@@ -24,7 +24,7 @@ use redis::{InfoDict, aio::MultiplexedConnection};
 use tokio::task::JoinSet;
 use tower::{Layer, Service, service_fn};
 use tower_quota::{
-    Concurrency, FixedWindow, Key, Limit, Outage, RateLimitLayer, RedisStore, SlidingWindow,
+    Concurrency, FixedWindow, Key, Limit, Outage, RateLimitLayer, RedisStore, SlidingWindow, Store,
     TokenBucket, UsageCap,
 };
 
@@ -61,7 +61,13 @@ impl Row {
 }
 
 /// Sends the request of the caller with this key, and checks that it is admitted.
-type Contender = Rc<dyn Fn(&HeaderValue) -> LocalBoxFuture<'static, ()>>;
+type Call = Rc<dyn Fn(&HeaderValue) -> LocalBoxFuture<'static, ()>>;
+
+struct Contender {
+    call: Call,
+    /// It sends some work after the response. That must count in its own round.
+    store: Option<Store>,
+}
 
 #[tokio::main(flavor = "local")]
 async fn main() {
@@ -172,17 +178,19 @@ async fn ours(row: &Row, url: String) -> Contender {
     let builder = if row.name.contains("scope") { builder.scope("user", scope) } else { builder };
     let layer =
         row.limits.iter().cloned().fold(builder, |it, limit| it.limit(limit)).build().unwrap();
-    layer.limiter().store().ready().await.unwrap();
+    let store = layer.limiter().store().clone();
+    store.ready().await.unwrap();
     let service =
         layer.layer(service_fn(async |_| Ok::<_, Infallible>(Response::new(String::new()))));
-    Rc::new(move |key| {
+    let call: Call = Rc::new(move |key| {
         let request = Request::builder().header("x-api-key", key).body(()).unwrap();
         service
             .clone()
             .call(request)
             .map(|response| assert_eq!(response.unwrap().status(), 200))
             .boxed_local()
-    })
+    });
+    Contender { call, store: Some(store) }
 }
 
 /// The connection's I/O is done by the runtime that runs this.
@@ -198,7 +206,7 @@ async fn connect(url: String) -> MultiplexedConnection {
 async fn usual(row: &Row, mut connection: MultiplexedConnection) -> Contender {
     let script = redis::Script::new(GCRA).load_async(&mut connection).await.unwrap();
     let limits = row.limits.len();
-    Rc::new(move |key| {
+    let call: Call = Rc::new(move |key| {
         let mut calls = redis::pipe();
         for limit in 0..limits {
             let key = format!("gcra:{limit}:{}", key.to_str().unwrap());
@@ -209,7 +217,8 @@ async fn usual(row: &Row, mut connection: MultiplexedConnection) -> Contender {
             let answers: Vec<(u8, u64, u64)> = calls.query_async(&mut connection).await.unwrap();
             assert!(answers.iter().all(|&(is_admitted, ..)| is_admitted == 1));
         })
-    })
+    });
+    Contender { call, store: None }
 }
 
 /// Requests a second, and the server's processor time for each in microseconds.
@@ -226,15 +235,18 @@ async fn run(
     let (sent, cpu_before, start) = (Rc::new(Cell::new(0_usize)), cpu(), Instant::now());
     let mut callers = JoinSet::new();
     for _ in 0..in_flight {
-        let (contender, keys, sent) = (Rc::clone(contender), Rc::clone(keys), Rc::clone(&sent));
+        let (call, keys, sent) = (Rc::clone(&contender.call), Rc::clone(keys), Rc::clone(&sent));
         callers.spawn_local(async move {
             while start.elapsed() < ROUND {
                 let turn = sent.replace(sent.get() + 1);
-                contender(&keys[turn * 7_919 % keys.len()]).await;
+                call(&keys[turn * 7_919 % keys.len()]).await;
             }
         });
     }
     callers.join_all().await;
+    if let Some(store) = &contender.store {
+        store.flush().await.unwrap();
+    }
     let (sent, time) = (sent.get() as f64, start.elapsed());
     (sent / time.as_secs_f64(), (cpu() - cpu_before) * 1e6 / sent)
 }
@@ -242,12 +254,12 @@ async fn run(
 async fn median_wait(contender: &Contender, keys: &Rc<[HeaderValue]>, callers: usize) -> Duration {
     let (start, mut tasks) = (Instant::now(), JoinSet::new());
     for caller in 0..callers {
-        let (contender, keys) = (Rc::clone(contender), Rc::clone(keys));
+        let (call, keys) = (Rc::clone(&contender.call), Rc::clone(keys));
         tasks.spawn_local(async move {
             let mut waits = Vec::new();
             while start.elapsed() < 10 * ROUND {
                 let (sent, turn) = (Instant::now(), waits.len() * callers + caller);
-                contender(&keys[turn * 7_919 % keys.len()]).await;
+                call(&keys[turn * 7_919 % keys.len()]).await;
                 waits.push(sent.elapsed());
             }
             waits
