@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use rate_net::{Algorithm, Eviction, RateLimiter};
 use tower_quota::{Limit, Limiter, ManualClock, SlidingWindow, TokenBucket};
 
-const HOUR: Duration = Duration::from_secs(3_600);
+const HOUR: Duration = Duration::from_hours(1);
 const KEYS: u32 = 1_000_000;
 const LIMIT: u32 = 10_000;
 

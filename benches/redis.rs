@@ -30,7 +30,7 @@ use tower_quota::{
 
 use crate::server::{Server, eventually, free_port};
 
-const HOUR: Duration = Duration::from_secs(3_600);
+const HOUR: Duration = Duration::from_hours(1);
 const PLENTY: u64 = 100_000_000;
 const ROUNDS: usize = 11;
 const ROUND: Duration = Duration::from_millis(400);

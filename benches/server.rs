@@ -16,7 +16,7 @@ use tower_quota::{
     ClientIp, Key, LockoutLayer, RateLimitLayer, RequestIdLayer, SlidingWindow, TokenBucket,
 };
 
-const HOUR: Duration = Duration::from_secs(3_600);
+const HOUR: Duration = Duration::from_hours(1);
 const CONNECTIONS: usize = 64;
 const KEYS: usize = 10_000;
 const ROUNDS: usize = 31;

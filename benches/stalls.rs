@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use tower_quota::{Limit, Limiter, ManualClock, MemoryStore, SlidingWindow, TokenBucket, UsageCap};
 
-const HOUR: Duration = Duration::from_secs(3_600);
+const HOUR: Duration = Duration::from_hours(1);
 
 struct Scene {
     limiter: Limiter,

@@ -27,7 +27,7 @@ type Body = Full<Bytes>;
 pub(crate) async fn serve(listener: TcpListener) -> Result<(), Box<dyn Error + Send + Sync>> {
     let lockout = LockoutLayer::builder(ClientIp::peer()).build()?;
     let limits = RateLimitLayer::builder(Key::header("x-api-key"))
-        .limit(SlidingWindow::new(5, Duration::from_secs(60)))
+        .limit(SlidingWindow::new(5, Duration::from_mins(1)))
         .build()?;
 
     // With `ServiceBuilder`, the first is outermost.

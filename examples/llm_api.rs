@@ -55,7 +55,7 @@ struct Chat {
 /// The builder is not yet built, so that a test can give it a manual clock.
 pub(crate) fn limits(store: impl Into<Store>) -> RateLimitBuilder {
     let org =
-        |name, count| SlidingWindow::new(count, Duration::from_secs(60)).name(name).each("model");
+        |name, count| SlidingWindow::new(count, Duration::from_mins(1)).name(name).each("model");
     let key = |name, count| org(name, count).each("key");
     RateLimitLayer::builder(Key::extension(|account: &Account| account.org.into()))
         .scope("key", Key::extension(|account: &Account| account.key_id.into()))

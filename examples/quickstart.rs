@@ -20,12 +20,12 @@ use tower_quota::{
 
 pub(crate) fn app() -> Result<Router, BuildError> {
     let lockout = LockoutLayer::builder(ClientIp::peer())
-        .failures(3, Duration::from_secs(60))
+        .failures(3, Duration::from_mins(1))
         .cooldown(Duration::from_secs(30))
         .build()?;
 
     let limits = RateLimitLayer::builder(Key::header("x-api-key"))
-        .limit(SlidingWindow::new(5, Duration::from_secs(60)))
+        .limit(SlidingWindow::new(5, Duration::from_mins(1)))
         .limit(TokenBucket::new(20, Duration::from_secs(1)))
         .build()?;
 

@@ -36,7 +36,7 @@ pub(crate) fn limits() -> RateLimitBuilder {
     let plan = |streams, tokens_a_minute, tokens_a_day| {
         Plan::new()
             .limit(Concurrency::new(streams))
-            .limit(SlidingWindow::new(tokens_a_minute, Duration::from_secs(60)).metered())
+            .limit(SlidingWindow::new(tokens_a_minute, Duration::from_mins(1)).metered())
             .limit(UsageCap::daily(tokens_a_day).metered())
     };
     RateLimitLayer::builder(Key::extension(|account: &Account| account.name.as_str().into()))

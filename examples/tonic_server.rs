@@ -18,7 +18,7 @@ pub(crate) async fn serve(listener: TcpListener) -> Result<(), Box<dyn Error + S
     let lockout = LockoutLayer::builder(ClientIp::peer()).build()?;
     let method = Key::route_in(["/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"]);
     let limits = RateLimitLayer::builder(Key::header("x-api-key").and(method))
-        .limit(SlidingWindow::new(5, Duration::from_secs(60)))
+        .limit(SlidingWindow::new(5, Duration::from_mins(1)))
         .build()?;
     let (_reporter, health) = tonic_health::server::health_reporter();
 

@@ -25,7 +25,7 @@ use tower_quota::{
 
 pub(crate) fn limits(store: Store) -> RateLimitBuilder {
     RateLimitLayer::builder(Key::header("x-api-key"))
-        .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+        .limit(SlidingWindow::new(10_000, Duration::from_hours(1)))
         .name("api")
         .store(store)
 }

@@ -7,12 +7,12 @@
 //! };
 //!
 //! let lockout = LockoutLayer::builder(ClientIp::peer())
-//!     .failures(10, Duration::from_secs(60))
-//!     .cooldown(Duration::from_secs(300))
+//!     .failures(10, Duration::from_mins(1))
+//!     .cooldown(Duration::from_mins(5))
 //!     .build()?;
 //!
 //! let limits = RateLimitLayer::builder(Key::header("x-api-key"))
-//!     .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+//!     .limit(SlidingWindow::new(10_000, Duration::from_hours(1)))
 //!     .limit(TokenBucket::new(20, Duration::from_secs(1)).burst(20))
 //!     .headers(Headers::default())
 //!     .build()?;

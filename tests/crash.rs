@@ -29,7 +29,7 @@ const TOP_UP: u64 = 10;
 fn limiter(path: impl AsRef<Path>) -> Limiter {
     let policy = Policy::new(Plan::new().limit(UsageCap::monthly(1 << 40)))
         .plan("prepaid", Plan::new().limit(Credits::new()))
-        .plan("rate", Plan::new().limit(FixedWindow::new(5, Duration::from_secs(60))));
+        .plan("rate", Plan::new().limit(FixedWindow::new(5, Duration::from_mins(1))));
     let limiter = Limiter::builder().policy(policy).name("api").clock(&ManualClock::new());
     limiter.store(FileStore::open(path).unwrap()).build().unwrap()
 }

@@ -5,6 +5,7 @@
 mod support;
 
 use std::{
+    assert_matches,
     cell::{Cell, RefCell},
     io,
     sync::{Once, mpsc},
@@ -135,7 +136,7 @@ fn wiring_mistake_is_one_error_that_names_the_fix() {
     {
         let api = limited(once_for(key));
         let errors = messages_at("ERROR", &events(|| _ = api.admits(50, Req::default())));
-        assert!(matches!(&errors[..], [error] if error.contains(fix)), "{errors:?}");
+        assert_matches!(&errors[..], [error] if error.contains(fix));
     }
 }
 
@@ -145,7 +146,7 @@ fn lockout_without_a_peer_address_names_the_fix() {
     let errors = messages_at("ERROR", &events(|| _ = api.admits(50, Req::default())));
     let names_each =
         |error: &str| ["with_connect_info", "TlsConnectInfo"].iter().all(|it| error.contains(it));
-    assert!(matches!(&errors[..], [error] if names_each(error)), "{errors:?}");
+    assert_matches!(&errors[..], [error] if names_each(error));
 }
 
 #[test]
@@ -197,7 +198,7 @@ fn valid_requests_that_keep_queuing_draw_one_warning() {
         messages_at("WARN", &events(|| calls.into_iter().for_each(|call| drop(at_once(call)))))
     };
     assert_eq!(warnings(11), [""; 0]);
-    assert!(matches!(&warnings(200)[..], [warning] if warning.contains("AuthenticatedLayer")));
+    assert_matches!(&warnings(200)[..], [warning] if warning.contains("AuthenticatedLayer"));
 }
 
 #[test]
@@ -236,7 +237,7 @@ fn full_store_is_reported_once_a_minute() {
     for round in 0..2 {
         let flood = || (0..500).for_each(|n| _ = api.ask(keyed(format!("{round}-{n}"))));
         let warnings = messages_at("WARN", &events(flood));
-        assert!(matches!(&warnings[..], [warning] if warning.contains("max_keys")), "{warnings:?}");
+        assert_matches!(&warnings[..], [warning] if warning.contains("max_keys"));
         clock.advance(MINUTE);
     }
 }
@@ -281,7 +282,7 @@ fn unknown_unit_on_a_meter_is_an_error_that_names_it() {
         limiter(&ManualClock::new(), SlidingWindow::new(9, HOUR).unit("tokens").metered());
     let add = || at_once(limiter.check("a")).unwrap().meter().unit("token").add(5);
     let errors = messages_at("ERROR", &events(add));
-    assert!(matches!(&errors[..], [error] if error.contains("\"token\"")), "{errors:?}");
+    assert_matches!(&errors[..], [error] if error.contains("\"token\""));
 }
 
 #[test]
@@ -305,7 +306,7 @@ fn store_without_room_for_a_cap_is_one_error() {
     let api = limited(capped.store(MemoryStore::new().max_keys(10)));
     let errors =
         messages_at("ERROR", &events(|| (0..50).for_each(|n| _ = api.ask(keyed(n.to_string())))));
-    assert!(matches!(&errors[..], [error] if error.contains("max_keys")), "{errors:?}");
+    assert_matches!(&errors[..], [error] if error.contains("max_keys"));
 }
 
 #[test]
@@ -419,7 +420,7 @@ fn work_that_no_limit_meters_is_an_error_with_the_fix() {
     let limiter = limiter(&ManualClock::new(), SlidingWindow::new(9, HOUR));
     let permit = at_once(limiter.check("a")).unwrap();
     let errors = messages_at("ERROR", &events(|| (0..3).for_each(|_| permit.meter().add(5))));
-    assert!(matches!(&errors[..], [only] if only.contains("`.metered()`")), "{errors:?}");
+    assert_matches!(&errors[..], [only] if only.contains("`.metered()`"));
 }
 
 #[test]

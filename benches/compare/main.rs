@@ -27,7 +27,7 @@ use crate::{
     peers::{ByAddress, ByHeader, rate_net, tower_governor, tower_governor_with_headers},
 };
 
-const HOUR: Duration = Duration::from_secs(3_600);
+const HOUR: Duration = Duration::from_hours(1);
 /// More than any key is sent in a row.
 const PLENTY: u32 = 10_000_000;
 /// The same for 10,000 keys, since an exact log is sized by its limit.

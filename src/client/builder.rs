@@ -24,7 +24,7 @@ impl PoliteBuilder {
     pub(super) fn new() -> Self {
         Self {
             retries: 5,
-            max_wait: Duration::from_secs(60),
+            max_wait: Duration::from_mins(1),
             pace: None,
             credential_headers: Vec::new(),
             endpoint: None,

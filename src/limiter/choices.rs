@@ -22,7 +22,7 @@ pub(super) struct Choices {
 
 /// Values by name. Short names are kept inline, since a handle is often made for one call.
 #[derive(Clone, Debug)]
-pub(super) struct Named<T>(Vec<(SmallVec<[u8; 16]>, T)>);
+pub(super) struct Named<T>(Vec<(SmallVec<u8, 16>, T)>);
 
 impl Choices {
     /// Fails with the first name that `policy` does not have.

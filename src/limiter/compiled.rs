@@ -122,8 +122,7 @@ impl CompiledPolicy {
 
     /// It may be meant, or may be a slip that has put paying customers on the default plan.
     fn note_unknown(&self, plan: &str) -> Option<&PlanRules> {
-        let end = plan.char_indices().nth(64).map_or(plan.len(), |(at, _)| at);
-        let (plan, mut is_new) = (&plan[..end], false);
+        let (plan, mut is_new) = (&plan[..plan.floor_char_boundary(64)], false);
         _ = self.unknown_plans.iter().find(|known| {
             let known = known.get_or_init(|| {
                 is_new = true;

@@ -156,7 +156,7 @@ impl Engine {
         }
 
         // Each scope and unit is read at most once, and only if a limit needs it.
-        let mut values = SmallVec::<[_; 4]>::new();
+        let mut values = SmallVec::<_, 4>::new();
         let (needed, enforced) = rules.iter().fold((0, 0), |(needed, enforced), rule| {
             (needed | rule.scopes, if rule.is_shadow { enforced } else { enforced | rule.scopes })
         });
@@ -174,7 +174,7 @@ impl Engine {
                 ));
             }
         }
-        let (mut costs, mut is_usual) = (SmallVec::<[(usize, u64); 4]>::new(), true);
+        let (mut costs, mut is_usual) = (SmallVec::<(usize, u64), 4>::new(), true);
         let part = |rule: &Rule| {
             let own = values.iter().filter(|(bit, _)| rule.scopes & bit != 0);
             let scoped = own.fold(key, |key, &(_, value)| key.with(value));

@@ -29,7 +29,7 @@ use crate::{
 /// use tower_quota::{Limiter, TokenBucket};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let limiter = Limiter::builder().limit(TokenBucket::new(5, Duration::from_secs(60))).build()?;
+/// let limiter = Limiter::builder().limit(TokenBucket::new(5, Duration::from_mins(1))).build()?;
 ///
 /// limiter.check_n("alice", 2).await?;
 /// assert_eq!(limiter.usage("alice").await?[0].remaining(), 3);

@@ -49,7 +49,7 @@ static RESPONDER: LazyLock<Arc<Responder>> = LazyLock::new(Responder::plain);
 /// [who pays what](crate::guide::metering#who-pays-what) when a request ends in each way.
 #[derive(Clone, Default)]
 pub struct Meter {
-    layers: SmallVec<[ChargedLayer; 1]>,
+    layers: SmallVec<ChargedLayer, 1>,
     /// It is `None` for the limits that count requests.
     unit: Option<Arc<str>>,
     /// Whether it belongs to a request, and so must find a limit to speak to.
@@ -148,7 +148,7 @@ impl Meter {
         if !self.has_listener() {
             return Err(self.refuse_mistake()).inspect_err(waive_cost);
         }
-        let mut claims = SmallVec::<[_; 1]>::new();
+        let mut claims = SmallVec::<_, 1>::new();
         for ledger in self.ledgers() {
             claims.push(ledger.claim(unit, purpose, units).await.inspect_err(waive_cost)?);
         }

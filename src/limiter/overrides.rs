@@ -17,7 +17,7 @@ pub(super) struct Overrides(hashbrown::HashMap<KeyDigest, Arc<Counts>>);
 
 /// One account's counts, by the limit's name. Accounts with the same counts share one list, which
 /// so stays in the processor's cache.
-type Counts = SmallVec<[(Arc<str>, u64); 1]>;
+type Counts = SmallVec<(Arc<str>, u64), 1>;
 
 impl Overrides {
     /// `rules` are all of the policy's.

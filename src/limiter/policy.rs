@@ -13,7 +13,7 @@ use crate::{
 /// use std::time::Duration;
 /// use tower_quota::{Concurrency, FixedWindow, Plan, TokenBucket};
 ///
-/// let minute = Duration::from_secs(60);
+/// let minute = Duration::from_mins(1);
 /// let plan = Plan::new()
 ///     .limit(Concurrency::new(50))
 ///     .route("GET /search", FixedWindow::new(30, minute))
@@ -68,7 +68,7 @@ impl Plan {
 /// use std::time::Duration;
 /// use tower_quota::{Plan, Policy, SlidingWindow};
 ///
-/// let hourly = |count| Plan::new().limit(SlidingWindow::new(count, Duration::from_secs(3_600)));
+/// let hourly = |count| Plan::new().limit(SlidingWindow::new(count, Duration::from_hours(1)));
 /// let policy = Policy::new(hourly(100)).plan("pro", hourly(10_000));
 /// ```
 ///

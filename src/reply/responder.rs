@@ -151,7 +151,7 @@ impl Responder {
         {
             let limits = (0..report.rules.len()).filter(|&limit| !report.rules[limit].is_shadow);
             write(
-                &limits.map(|limit| report.allowance(limit)).collect::<SmallVec<[_; 8]>>(),
+                &limits.map(|limit| report.allowance(limit)).collect::<SmallVec<_, 8>>(),
                 headers,
             );
         }

@@ -42,7 +42,7 @@ use crate::{
 ///
 /// let store = Store::from(MemoryStore::new().max_keys(100_000));
 /// let limits = RateLimitLayer::builder(Key::bearer())
-///     .limit(SlidingWindow::new(100, Duration::from_secs(60)))
+///     .limit(SlidingWindow::new(100, Duration::from_mins(1)))
 ///     .store(store.clone())
 ///     .build()?;
 ///

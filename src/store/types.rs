@@ -78,7 +78,7 @@ pub(crate) struct LimitPart<'a> {
 }
 
 /// A store's answer to a [`Charge`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Decision {
     /// The store's time. A refund must name it, to go to the right period.
     pub(crate) stamp: Moment,
@@ -87,7 +87,7 @@ pub(crate) struct Decision {
     /// The shadow limits that would have refused. They were not charged.
     pub(crate) shadow_hits: Vec<Denied>,
     /// One for each rule. An admission has none if it was not asked for, or is not known.
-    pub(crate) usage: SmallVec<[Usage; 4]>,
+    pub(crate) usage: SmallVec<Usage, 4>,
     /// How much of a cap's cost was taken from the balance behind it.
     pub(crate) overage: u64,
 }
@@ -336,18 +336,6 @@ impl Decision {
         match part.cost.filter(|_| self.has_charged(limit)) {
             _ if part.rule.is_overage => self.overage,
             cost => cost.map_or(0, |cost| cost - self.overage_of(part.rule)),
-        }
-    }
-}
-
-/// The derived form would copy the usage one limit at a time.
-impl Clone for Decision {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self {
-            shadow_hits: self.shadow_hits.clone(),
-            usage: SmallVec::from_slice(&self.usage),
-            ..*self
         }
     }
 }

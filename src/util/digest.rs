@@ -92,7 +92,7 @@ impl Digester {
 
     #[inline]
     pub(crate) fn fields(&self) -> Fields<'_> {
-        Fields { digester: self, bytes: SmallVec::from_buf([0; 128]), len: 0 }
+        Fields { digester: self, bytes: SmallVec::inline([0; 128]), len: 0 }
     }
 }
 
@@ -115,7 +115,7 @@ fn sha256(salt: &[u8; 8], form: u8, bytes: &[u8]) -> KeyDigest {
 pub(crate) struct Fields<'a> {
     digester: &'a Digester,
     /// Only the first `len` count. Writing over spare bytes is quicker than appending.
-    bytes: SmallVec<[u8; 128]>,
+    bytes: SmallVec<u8, 128>,
     len: usize,
 }
 

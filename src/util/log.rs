@@ -65,6 +65,6 @@ impl LogBudget {
             let paid_at = now.max(Tick(paid_at)).plus(self.interval);
             (paid_at <= ceiling).then_some(paid_at.0)
         };
-        self.paid_at.fetch_update(Relaxed, Relaxed, spend).is_ok()
+        self.paid_at.try_update(Relaxed, Relaxed, spend).is_ok()
     }
 }

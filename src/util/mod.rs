@@ -3,8 +3,6 @@
 pub(crate) mod accessors;
 pub(crate) mod cache;
 pub(crate) mod clock;
-#[cfg(feature = "redis")]
-pub(crate) mod deque;
 pub(crate) mod digest;
 pub(crate) mod header_scan;
 pub(crate) mod log;

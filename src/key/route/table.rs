@@ -32,7 +32,7 @@ struct Trees {
 }
 
 /// The routes that some reading of a path names. The one that it names as sent is first.
-pub(crate) type Matches<'a, T> = SmallVec<[(&'a T, Certainty); 1]>;
+pub(crate) type Matches<'a, T> = SmallVec<(&'a T, Certainty), 1>;
 
 /// How sure it is that a request reaches a route. The greater is the surer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -57,7 +57,7 @@ pub(super) struct Held {
 /// The lockouts that await a verdict on a request. They are held weakly, so that a lockout knows
 /// of a hang-up even if the request lives on.
 #[derive(Clone, Default)]
-pub(super) struct Listeners(SmallVec<[Weak<Held>; 1]>);
+pub(super) struct Listeners(SmallVec<Weak<Held>, 1>);
 
 /// A gRPC call whose status will come in its trailers.
 struct Stream {

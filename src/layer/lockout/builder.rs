@@ -42,8 +42,8 @@ impl LockoutBuilder {
     pub(super) fn new(client_ip: ClientIp) -> Self {
         Self {
             client_ip,
-            failures: (10, Duration::from_secs(60)),
-            cooldown: Duration::from_secs(300),
+            failures: (10, Duration::from_mins(1)),
+            cooldown: Duration::from_mins(5),
             cap: None,
             auth_time: Duration::from_secs(1),
             credential: Ok(Credential::UsualHeaders),

@@ -28,7 +28,7 @@ use crate::{
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let locks = LockoutLayer::builder(ClientIp::peer()).build()?.locks();
 ///
-/// locks.set("203.0.113.7".parse::<IpAddr>()?, Duration::from_secs(3_600)).await?;
+/// locks.set("203.0.113.7".parse::<IpAddr>()?, Duration::from_hours(1)).await?;
 /// for lock in locks.list().await? {
 ///     locks.lift(lock.address).await?;
 /// }

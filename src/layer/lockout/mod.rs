@@ -50,8 +50,8 @@ use crate::key::ClientIp;
 /// use tower_quota::{ClientIp, LockoutLayer};
 ///
 /// let lockout = LockoutLayer::builder(ClientIp::behind(["10.0.0.0/8"]))
-///     .failures(10, Duration::from_secs(60))
-///     .cooldown(Duration::from_secs(300))
+///     .failures(10, Duration::from_mins(1))
+///     .cooldown(Duration::from_mins(5))
 ///     .build()?;
 /// # Ok::<(), tower_quota::BuildError>(())
 /// ```

@@ -55,7 +55,7 @@ impl RateLimitBuilder {
     /// #[derive(Clone)]
     /// struct Account { org: u64, key_id: u64 }
     ///
-    /// let per_minute = |count| SlidingWindow::new(count, Duration::from_secs(60));
+    /// let per_minute = |count| SlidingWindow::new(count, Duration::from_mins(1));
     /// let limits = RateLimitLayer::builder(Key::extension(|it: &Account| it.org.into()))
     ///     .scope("key", Key::extension(|it: &Account| it.key_id.into()))
     ///     .limit(per_minute(500))

@@ -26,7 +26,7 @@ use crate::{key::Key, limiter::Limiter};
 /// use tower_quota::{Key, RateLimitLayer, SlidingWindow, TokenBucket};
 ///
 /// let limits = RateLimitLayer::builder(Key::header("x-api-key"))
-///     .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+///     .limit(SlidingWindow::new(10_000, Duration::from_hours(1)))
 ///     .limit(TokenBucket::new(20, Duration::from_secs(1)))
 ///     .exempt(|request| request.uri().path() == "/health")
 ///     .build()?;

@@ -27,7 +27,7 @@ const BATCHES_PER_WINDOW: u64 = 3_600;
 /// use std::time::Duration;
 /// use tower_quota::SlidingWindow;
 ///
-/// let limit = SlidingWindow::new(10_000, Duration::from_secs(3_600)).name("hourly");
+/// let limit = SlidingWindow::new(10_000, Duration::from_hours(1)).name("hourly");
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]

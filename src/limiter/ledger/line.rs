@@ -14,13 +14,13 @@ use crate::{
 /// The most holds under one limit that a request remembers apart, however long it streams.
 const MAX_HOLDS: usize = 128;
 
-pub(super) type Adjustments = SmallVec<[Adjustment; 2]>;
+pub(super) type Adjustments = SmallVec<Adjustment, 2>;
 
 #[derive(Debug)]
 pub(super) struct Line {
     pub(super) limit: usize,
     /// They are in the order they were made.
-    holds: SmallVec<[Hold; 1]>,
+    holds: SmallVec<Hold, 1>,
     /// When the latest was made.
     stamp: Moment,
     pub(super) held: u64,
@@ -65,7 +65,7 @@ impl Line {
         let units = cost.unwrap_or(0);
         Self {
             limit,
-            holds: SmallVec::from_buf([Hold { stamp, units, overage }]),
+            holds: SmallVec::inline([Hold { stamp, units, overage }]),
             stamp,
             held: units,
             paid: 0,

@@ -53,7 +53,7 @@ pub(super) struct Ledger {
 #[derive(Debug)]
 struct State {
     /// A limit whose charge is final gets one only if the request is cancelled.
-    lines: SmallVec<[Line; 2]>,
+    lines: SmallVec<Line, 2>,
     /// Whether work has been added in any unit, so that no status makes the request free.
     has_work: bool,
     /// Whether what a stream has taken ahead is due to be let go.

@@ -1,6 +1,5 @@
 //! The memory store, with a file behind it that a thread keeps up to date.
 
-#[allow(clippy::incompatible_msrv, reason = "redb needs Rust 1.90 as it is")]
 mod database;
 mod encoding;
 mod writer;

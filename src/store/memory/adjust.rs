@@ -24,7 +24,7 @@ impl Memory {
         settlement: Settlement<'_>,
     ) {
         let mut shards = self.lock_all(charge);
-        let mut spent = SmallVec::<[(usize, Spending); 2]>::new();
+        let mut spent = SmallVec::<(usize, Spending), 2>::new();
         // What is paid out of several holds at once is one charge.
         let mut note = |limit, new: Spending| match spent
             .iter_mut()

@@ -25,7 +25,7 @@ enum Intent {
 }
 
 /// The locked shards of a charge, each after its position.
-pub(super) type Shards<'a> = SmallVec<[(usize, Locked<'a>); 4]>;
+pub(super) type Shards<'a> = SmallVec<(usize, Locked<'a>), 4>;
 
 impl Memory {
     /// There must be at least one rule, and `decision` must be new.
@@ -175,7 +175,7 @@ impl Memory {
             shards.push((self.index_of(charge.key), self.lock(charge.key)));
             return shards;
         };
-        let mut indices = SmallVec::<[usize; 8]>::new();
+        let mut indices = SmallVec::<usize, 8>::new();
         for part in &**parts {
             let index = self.index_of(part.key);
             if !indices.contains(&index) {

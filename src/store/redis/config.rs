@@ -27,7 +27,7 @@ const MAX_INSTANCES: u32 = 10_000;
 /// use tower_quota::{Key, RateLimitLayer, RedisStore, SlidingWindow};
 ///
 /// let limits = RateLimitLayer::builder(Key::bearer())
-///     .limit(SlidingWindow::new(10_000, Duration::from_secs(3_600)))
+///     .limit(SlidingWindow::new(10_000, Duration::from_hours(1)))
 ///     .name("api")
 ///     .store(RedisStore::new("redis://127.0.0.1:6379"))
 ///     .build()?;

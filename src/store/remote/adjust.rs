@@ -33,7 +33,7 @@ pub(super) fn stamped_remotely(tick: Tick) -> Tick {
 #[derive(Default)]
 pub(in crate::store) struct Changes {
     /// The slots and holds that this instance has let go of.
-    pub(in crate::store) releases: SmallVec<[Release; 2]>,
+    pub(in crate::store) releases: SmallVec<Release, 2>,
     pub(in crate::store) list: Vec<LimitChange>,
 }
 

@@ -131,7 +131,7 @@ impl RemoteLayer {
         charge: &Charge,
     ) -> Option<Decision> {
         self.remote.cache.refusals.with(key.id, |known| {
-            let (mut readings, mut now, mut lead) = (SmallVec::<[_; 4]>::new(), charge.now, 0);
+            let (mut readings, mut now, mut lead) = (SmallVec::<_, 4>::new(), charge.now, 0);
             for part in charge.parts(rules) {
                 let known =
                     find(known, part).filter(|known| is_fresh(known.asked, charge.now.tick))?;

@@ -21,7 +21,7 @@ pub(in crate::store) struct Requests {
     pub(in crate::store) target: Target,
     pub(in crate::store) wants_usage: bool,
     /// They are in order of arrival.
-    waiting: SmallVec<[Respond<Delivery>; 1]>,
+    waiting: SmallVec<Respond<Delivery>, 1>,
 }
 
 /// A decision on its way to the request. If that has stopped waiting, dropping this undoes the charge.

@@ -193,7 +193,7 @@ impl RemoteLayer {
         was_sent: bool,
     ) -> Option<Micros> {
         // Even refusing all does not stop guesses, if the store can still be read.
-        let local = Some(&self.remote.local).filter(|_| self.remote.outage != Outage::AllowAll)?;
+        let local = (self.remote.outage != Outage::AllowAll).then_some(&self.remote.local)?;
         let mut rest = *rule;
         let view = self.remote.cache.view(key);
         let elsewhere =

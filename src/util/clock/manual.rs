@@ -18,7 +18,7 @@ const START: Duration = Duration::from_secs(1_767_225_600);
 /// use tower_quota::{Limiter, ManualClock, SlidingWindow};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), tower_quota::BuildError> {
-/// let hour = Duration::from_secs(3_600);
+/// let hour = Duration::from_hours(1);
 /// let clock = ManualClock::new();
 /// let limiter = Limiter::builder().limit(SlidingWindow::new(1, hour)).clock(&clock).build()?;
 ///

@@ -123,12 +123,11 @@ fn relay(
             client.shutdown(Shutdown::Both)?;
             break;
         }
-        let is_sprung = state.traps.front().is_some_and(
-            |&(Trap::DropReply(step) | Trap::Silence(step) | Trap::Hold(step))| {
+        let trap = state.traps.pop_front_if(
+            |&mut (Trap::DropReply(step) | Trap::Silence(step) | Trap::Hold(step))| {
                 (has("EVALSHA") || has("FCALL")) && has(step)
             },
         );
-        let trap = is_sprung.then(|| state.traps.pop_front()).flatten();
         if trap.is_some() {
             *back.lock().unwrap() = None;
         }

@@ -157,7 +157,7 @@ pub(crate) fn free_port() -> u16 {
 pub(crate) fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_so() {
-        assert!(start.elapsed() < Duration::from_secs(60), "still not so: {what}");
+        assert!(start.elapsed() < Duration::from_mins(1), "still not so: {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -1,6 +1,6 @@
 //! What is in Redis: its size, its expiry, its format, and what happens when it is damaged.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{assert_matches, collections::BTreeMap, time::Duration};
 
 use tower::Layer;
 use tower_quota::{
@@ -313,5 +313,5 @@ fn hash_that_has_lost_its_expiry_gets_it_back_unless_it_has_a_balance() {
         assert_eq!(passes(&window, key, 1), 1);
         server.query::<i64>(&format!("TTL {}", name(&window, key))).div_euclid(3_600)
     });
-    assert!(matches!(hours_left, [1..3, 760..900, -1]), "{hours_left:?}");
+    assert_matches!(hours_left, [1..3, 760..900, -1]);
 }

@@ -112,8 +112,8 @@ pub(in crate::store::redis) fn read(
                 .moved_to(context.now)
                 .not_before(context.now.tick.plus(lead));
             let is_any_refused = admitted < requests.len() as u64;
-            let mut readings = SmallVec::<[_; 4]>::new();
-            let (mut periods, mut overage) = (SmallVec::<[_; 4]>::new(), 0);
+            let mut readings = SmallVec::<_, 4>::new();
+            let (mut periods, mut overage) = (SmallVec::<_, 4>::new(), 0);
             for part in requests.target.parts() {
                 let [period, rest] =
                     if part.rule.class == Class::Cap { reply.numbers()? } else { [0; 2] };
@@ -136,7 +136,7 @@ pub(in crate::store::redis) fn read(
         Action::Adjust(changes) => {
             changes.forget_refusals(context);
             for change in &mut changes.list {
-                let mut spendings = SmallVec::<[_; 2]>::new();
+                let mut spendings = SmallVec::<_, 2>::new();
                 for _ in change.limits().filter(|_| change.effect == Effect::Spend) {
                     let [before, units, capacity, is_late] = reply.numbers()?;
                     let after = before.checked_add(units).ok_or(Garbled)?;

@@ -24,7 +24,7 @@ pub(in crate::store::redis) struct Leases {
 }
 
 /// The leases that one call is about, each with the most that the call can add to it.
-pub(super) type Mentions = SmallVec<[(KeyDigest, u64); 2]>;
+pub(super) type Mentions = SmallVec<(KeyDigest, u64), 2>;
 
 struct Lease {
     /// The limit is the one at this position.

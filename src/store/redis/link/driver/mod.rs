@@ -52,7 +52,6 @@ use crate::{
         remote::{Op, Patience, RemoteKey, RemoteLayer},
     },
     util::{
-        deque::PopWhen,
         digest::KeyDigest,
         log,
         time::{MILLISECOND, Micros, Now, SECOND, Tick, micros},
@@ -352,7 +351,7 @@ impl Driver {
         if self.gathered_by.is_some_and(|due| due <= now) {
             self.take_unhurried();
         }
-        while let Some((_, job)) = self.jobs.pop_front_when(|(due, _)| *due <= now) {
+        while let Some((_, job)) = self.jobs.pop_front_if(|(due, _)| *due <= now) {
             job();
         }
         for place in 0..self.nodes.all.len() {

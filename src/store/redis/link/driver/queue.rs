@@ -13,7 +13,6 @@ use crate::{
         remote::{Action, Context, Op, Patience, RemoteKey, RemoteLayer},
     },
     util::{
-        deque::PopWhen,
         log,
         time::{Micros, Now, Tick},
     },
@@ -35,7 +34,7 @@ pub(super) struct Queue {
     owed: VecDeque<QueuedOp>,
     awaited: VecDeque<QueuedOp>,
     /// They are in the order they were sent.
-    in_flight: SmallVec<[SentOps; 1]>,
+    in_flight: SmallVec<SentOps, 1>,
     /// Whether it waits for room in a batch, and if so, whether as urgent.
     pub(super) listed: Option<bool>,
     /// The node that a migrating slot has sent it to, for one call.
@@ -56,7 +55,7 @@ enum KeyState {
 /// The key's part of one call.
 struct SentOps {
     batch: u64,
-    entries: SmallVec<[QueuedOp; 1]>,
+    entries: SmallVec<QueuedOp, 1>,
     leases: Mentions,
 }
 
@@ -167,7 +166,7 @@ impl Queue {
             return;
         }
         let is_barrier = |entry: &mut QueuedOp| matches!(entry.op.action, Action::Barrier(_));
-        while let Some(barrier) = self.awaited.pop_front_when(is_barrier) {
+        while let Some(barrier) = self.awaited.pop_front_if(is_barrier) {
             if let Some(last) = self.in_flight.last_mut() {
                 last.entries.push(barrier);
             }
@@ -182,7 +181,7 @@ impl Queue {
         serial: &mut u64,
         now: Tick,
     ) -> usize {
-        let (mut entries, mut weight) = (SmallVec::<[QueuedOp; 1]>::new(), 3);
+        let (mut entries, mut weight) = (SmallVec::<QueuedOp, 1>::new(), 3);
         // What was sent before goes together, since the leases no longer count what it spends.
         while (weight < MAX_WEIGHT || self.owed.front().is_some_and(|it| it.serial.is_some()))
             && let Some(mut entry) = self.owed.pop_front().or_else(|| self.awaited.pop_front())
@@ -282,7 +281,7 @@ impl Queue {
         if self.owed.is_empty() && !self.leases.are_due() && is_open {
             while self
                 .awaited
-                .pop_front_when(|it| it.op.answer_from_cache(&self.layer, self.key))
+                .pop_front_if(|it| it.op.answer_from_cache(&self.layer, self.key))
                 .is_some()
             {}
         }
@@ -348,7 +347,7 @@ impl Queue {
         let is_old = |entry: &mut QueuedOp| {
             entry.serial.is_some_and(|(_, sent)| now.since(sent) > JOURNAL_LIFE)
         };
-        let old: Vec<_> = std::iter::from_fn(|| self.owed.pop_front_when(is_old)).collect();
+        let old: Vec<_> = std::iter::from_fn(|| self.owed.pop_front_if(is_old)).collect();
         old.iter().flat_map(|entry| entry.losses(&self.name)).collect()
     }
 

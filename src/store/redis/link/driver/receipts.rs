@@ -6,10 +6,7 @@
 use std::collections::VecDeque;
 
 use super::Command;
-use crate::util::{
-    deque::PopWhen,
-    time::{MINUTE, Micros, SECOND, Tick},
-};
+use crate::util::time::{MINUTE, Micros, SECOND, Tick};
 
 const MAX_RECEIPTS: usize = 100_000;
 
@@ -45,6 +42,6 @@ impl Receipts {
             self.untroubled_since = now;
         }
         let is_old = |(at, _): &mut (Tick, _)| now.since(self.untroubled_since.max(*at)) > MINUTE;
-        while self.kept.pop_front_when(is_old).is_some() {}
+        while self.kept.pop_front_if(is_old).is_some() {}
     }
 }

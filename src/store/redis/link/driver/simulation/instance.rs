@@ -24,7 +24,7 @@ use crate::{
         },
         remote::Remote,
     },
-    util::{deque::PopWhen, digest::Digester, time::Now},
+    util::{digest::Digester, time::Now},
 };
 
 pub(super) struct Instance {
@@ -79,7 +79,7 @@ impl Instance {
         let backend = Backend::Remote(Ok(Redis { remote, thread }));
         let store = Store::new(local, Digester::Stable { salt: [0; 8] }, backend);
         let builder = |name| Limiter::builder().name(name).store(store.clone()).clock(clock);
-        let day = std::time::Duration::from_secs(86_400);
+        let day = std::time::Duration::from_hours(24);
         let paid = builder("paid").limit(Credits::new().metered()).build().unwrap();
         let rate = builder("rate").limit(FixedWindow::new(LIMIT, day)).build().unwrap();
         Self {
@@ -121,7 +121,7 @@ impl Instance {
         self.has_heard_of_window = false;
         for (&node, line) in &mut self.lines {
             while let Some((_, batch, calls)) =
-                line.calls.pop_front_when(|it| it.0 <= time && !is_stalled)
+                line.calls.pop_front_if(|it| it.0 <= time && !is_stalled)
             {
                 let replies: Vec<_> =
                     calls.cmd_iter().map(|call| servers.run(line.port, call, time)).collect();
@@ -132,7 +132,7 @@ impl Instance {
                 line.replies.push_back((time + network.latency, batch, replies, is_about_window));
             }
             while let Some((_, batch, replies, is_about_window)) =
-                line.replies.pop_front_when(|it| it.0 <= time)
+                line.replies.pop_front_if(|it| it.0 <= time)
             {
                 self.has_heard_of_window |= is_about_window;
                 self.events.push(Event::Replies(node, batch, Ok(replies)));
