@@ -4,6 +4,7 @@
 // definition of a link wins, so `links.md` makes them lead to these modules instead.
 macro_rules! pages {
     ($($module:ident: $file:literal,)*) => {$(
+        #[allow(rustdoc::redundant_explicit_links, reason = "they replace the links to files")]
         #[doc = concat!(include_str!("links.md"), "\n", include_str!(concat!("../../docs/", $file, ".md")))]
         pub mod $module {}
     )*};
