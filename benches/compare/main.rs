@@ -87,10 +87,11 @@ fn main() {
 
 fn rows() -> Vec<(String, MakeRow)> {
     let mut rows = Vec::<(String, MakeRow)>::new();
-    let in_every_host: [InHost; 12] = [
+    let in_every_host: [InHost; 13] = [
         ("Bucket, no headers", bucket),
         ("Bucket, headers", |callers, host| bucket_with_headers(callers, host, ENOUGH)),
-        ("Window, no headers", window),
+        ("Window, no headers", |it, host| window(it, host, HOUR)),
+        ("Window of a second", |it, host| window(it, host, Duration::from_secs(1))),
         ("Window and bucket, headers", window_and_bucket),
         ("The same, by account, with plans, after a reload", paid::advised),
         ("The same, with a cap and concurrency", paid::advised_with_more),
@@ -230,11 +231,12 @@ fn bucket(callers: &Callers, host: Host) -> Row {
     }
 }
 
-fn window(callers: &Callers, host: Host) -> Row {
-    let log = rate_net(Algorithm::SlidingWindowLog, ENOUGH, HOUR);
+fn window(callers: &Callers, host: Host, length: Duration) -> Row {
+    let window = SlidingWindow::new(ENOUGH.into(), length).into();
+    let log = rate_net(Algorithm::SlidingWindowLog, ENOUGH, length);
     Row {
         baseline: baseline(callers, host),
-        ours: around!(host, limits([our_window()], Headers::none()), callers, admitted(0)),
+        ours: around!(host, limits([window], Headers::none()), callers, admitted(0)),
         peers: vec![("rate-net's log", around!(host, log, callers, admitted(0)))],
     }
 }
@@ -263,7 +265,8 @@ fn window_and_bucket(callers: &Callers, host: Host) -> Row {
 
 fn two_of_rate_net(callers: &Callers, host: Host) -> (&'static str, Contender) {
     let log = rate_net(Algorithm::SlidingWindowLog, ENOUGH, HOUR).with_headers_on_success(true);
-    let bucket = rate_net(Algorithm::TokenBucket, PLENTY, HOUR).with_headers_on_success(true);
+    // A response has room for one Layer's headers, so the other need not write any.
+    let bucket = rate_net(Algorithm::TokenBucket, PLENTY, HOUR);
     ("two rate-net Layers", around!(host, (log, bucket), callers, admitted(3)))
 }
 

@@ -1,4 +1,4 @@
-//! The other limiters, each set up to be as fast as its API allows.
+//! The other limiters, each set up to be as fast as it can be without a coarser clock.
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -68,7 +68,9 @@ pub(crate) fn rate_net(
         .algorithm(algorithm)
         .quota(count, period)
         .eviction(Eviction::unbounded());
-    rate_net::tower::RateLimitLayer::shared(Arc::new(limiter.build()), HeaderKey::new(API_KEY))
+    // It would allocate for a longer key.
+    let key = HeaderKey::new(API_KEY).with_digest_over(22);
+    rate_net::tower::RateLimitLayer::shared(Arc::new(limiter.build()), key)
 }
 
 /// governor's own check, with its usual hasher and with its fastest. tower_governor takes no hasher.
