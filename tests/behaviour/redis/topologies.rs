@@ -216,3 +216,18 @@ fn shard_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() 
         assert_eq!([&one, &other].map(|it| passes(it, "a", 3)), [3, 1], "{fault}");
     }
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn shard_that_has_no_functions_runs_the_script() {
+    let _turn = turn();
+    let has_them = !Server::start().query::<String>("INFO server").contains("redis_version:6.");
+    for command in ["FCALL", "FUNCTION"] {
+        let config = has_them.then(|| format!("rename-command {command} \"\""));
+        let [node] = cluster_with([config.unwrap_or_default()]);
+        let store = connected(RedisStore::cluster([node.url()]).deadline(MINUTE));
+        let scripts = node.calls("evalsha");
+        assert_eq!(passes(&limiter(store, None, FixedWindow::new(3, HOUR)), "a", 5), 3);
+        assert!(node.calls("evalsha") > scripts, "{command}");
+    }
+}

@@ -42,6 +42,10 @@ impl Program {
         )
     }
 
+    pub(in crate::store::redis) fn is_missing_function(error: &redis::ServerError) -> bool {
+        error.details().is_some_and(|details| details.starts_with("Function not found"))
+    }
+
     pub(super) fn start_call(&self, command: &mut redis::Cmd) {
         if self.is_function {
             command.arg("FCALL").arg(self.function());

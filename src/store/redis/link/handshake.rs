@@ -132,7 +132,7 @@ impl Keeper {
                 }
             }
         }
-        if server.is_sharded {
+        if server.is_sharded && has_functions(&mut redis, &own_key).await? {
             // Loading fails if another instance has done it, so only a call shows whether it is there.
             server.program.is_function = true;
             let mut questions = Pipeline::new();
@@ -200,6 +200,14 @@ pub(super) async fn authenticate_again(
 async fn has_slots(redis: &mut MultiplexedConnection) -> Result<bool, String> {
     let slots = ask_one(redis, redis::cmd("CLUSTER").arg("SLOTS").clone(), CONNECT_TIMEOUT).await?;
     Ok(error_code(&slots).is_none())
+}
+
+/// This asks with text alone. A server quotes the arguments of a command that it does not know, and the client
+/// library drops a connection whose error is not UTF-8.
+async fn has_functions(redis: &mut MultiplexedConnection, key: &str) -> Result<bool, String> {
+    let question = redis::cmd("FCALL").arg("tower_quota_absent").arg(1).arg(key).clone();
+    let answer = ask_one(redis, question, CONNECT_TIMEOUT).await?;
+    Ok(matches!(answer, Value::ServerError(error) if Program::is_missing_function(&error)))
 }
 
 /// The server's errors are among the answers.

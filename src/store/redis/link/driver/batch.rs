@@ -11,7 +11,7 @@ use super::{Driver, Output, node::NodeState, queue::Fate};
 use crate::{
     error::StoreError,
     store::redis::{
-        codec::{Call, Garbled, Instance, KeyResult, Reply, SCRIPT},
+        codec::{Call, Garbled, Instance, KeyResult, Program, Reply, SCRIPT},
         link::topology::SLOTS,
     },
     util::{digest::KeyDigest, log, time::Tick},
@@ -275,7 +275,7 @@ impl Driver {
 /// Whether a function has been deleted, or was not started since it might write.
 fn turns_function_away(error: &ServerError) -> bool {
     WRITES_REFUSED.iter().any(|code| code.trim_end() == error.code())
-        || error.details().is_some_and(|details| details.starts_with("Function not found"))
+        || Program::is_missing_function(error)
 }
 
 const IN_FLIGHT: &str = "a key in flight keeps its queue";
