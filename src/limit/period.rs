@@ -17,7 +17,7 @@ pub(crate) struct Cap {
 #[derive(Clone, Copy, Debug)]
 #[repr(Rust, packed(4))]
 pub(crate) struct PeriodUsage {
-    /// When the period before ended, or this one was reset. No earlier hold is counted here.
+    /// When the period before ended, the key was first seen, or it was reset. No earlier hold is counted here.
     pub(crate) since: Micros,
     pub(crate) spent: u64,
     /// What requests in progress have set aside. Only this is ever given back.
@@ -110,7 +110,8 @@ impl Cap {
                 ..Self::UNUSED
             };
             if usage.end_minute == 0 {
-                next.previous = usage.previous;
+                // The key may have been forgotten while a request from an earlier period goes on.
+                (next.previous, next.since) = (usage.previous, now.unix);
             } else if next.end().saturating_sub(usage.end()) < self.period_and_a_half() {
                 (next.previous, next.closed_minute) = (usage.spent, usage.end_minute);
             }

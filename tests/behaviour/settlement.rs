@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tower_quota::{
-    Concurrency, FixedWindow, Limit, Limiter, ManualClock, Permit, SlidingWindow, TokenBucket,
+    Concurrency, FixedWindow, Limit, Limiter, ManualClock, MemoryStore, Permit, SlidingWindow,
+    TokenBucket, UsageCap,
 };
 
 use crate::support::*;
@@ -120,4 +121,19 @@ fn what_one_of_several_resets_forgave_is_not_also_refunded() {
     assert_eq!(passes(&limiter, "a", 10), 10);
     refund(forgiven);
     assert_eq!(used(&limiter, "a"), [10]);
+}
+
+#[test]
+fn reservation_of_a_forgotten_period_frees_nothing_in_this_one() {
+    let clock = ManualClock::new();
+    let limiter = Limiter::builder().limit(UsageCap::daily(10)).clock(&clock);
+    let limiter = limiter.store(MemoryStore::new().max_keys(100)).build().unwrap();
+    let old = at_once(limiter.check_n("a", 4)).unwrap();
+    clock.advance(40 * DAY);
+    assert_eq!(passes(&limiter, "b", 1), 1);
+    assert_eq!(limiter.store().stats().keys, 1);
+
+    let _new = at_once(limiter.check_n("a", 10)).unwrap();
+    old.cancel();
+    assert_eq!(passes(&limiter, "a", 1), 0);
 }

@@ -479,9 +479,7 @@ fn server_that_refuses_only_writes_stops_no_lock_and_leaves_no_work_behind() {
     for refusal in ["maxmemory 1", "min-replicas-to-write 1"] {
         let (server, clock) = (Server::start(), ManualClock::new());
         // Before Redis 7, scripts write however few replicas there are.
-        if refusal.contains("replicas")
-            && server.query::<String>("INFO server").contains("redis_version:6.")
-        {
+        if refusal.contains("replicas") && server.is_version_6() {
             continue;
         }
         let store = connected(patient(&server).on_outage(Outage::RefuseAll));

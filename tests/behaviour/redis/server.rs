@@ -102,6 +102,10 @@ impl Server {
         line.map_or(0, |line: String| line.split(['=', ',']).nth(1).unwrap().parse().unwrap())
     }
 
+    pub(crate) fn is_version_6(&self) -> bool {
+        self.query::<String>("INFO server").contains("redis_version:6.")
+    }
+
     /// How often the store's Lua has run, as a script or as a function.
     pub(crate) fn script_calls(&self) -> u64 {
         self.calls("evalsha") + self.calls("fcall")

@@ -121,8 +121,11 @@ fn state_of_format_1_opens_whole() {
     write_everything(&server);
     assert_has_everything(&server);
 
-    restore(&server, include_str!("../fixtures/redis-format-1.txt"));
-    assert_has_everything(&server);
+    // The fixture is a dump from Redis 7, which an older server cannot load.
+    if !server.is_version_6() {
+        restore(&server, include_str!("../fixtures/redis-format-1.txt"));
+        assert_has_everything(&server);
+    }
 }
 
 #[test]

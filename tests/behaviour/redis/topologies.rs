@@ -201,7 +201,7 @@ fn shard_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() 
     let _turn = turn();
     for fault in ["FUNCTION FLUSH", "CONFIG SET maxmemory 1"] {
         let [node] = cluster_with([String::new()]);
-        if node.query::<String>("INFO server").contains("redis_version:6.") {
+        if node.is_version_6() {
             return;
         }
         let store = || connected(RedisStore::cluster([node.url()]).deadline(MINUTE));
@@ -221,7 +221,7 @@ fn shard_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() 
 #[ignore = "needs redis-server"]
 fn shard_that_has_no_functions_runs_the_script() {
     let _turn = turn();
-    let has_them = !Server::start().query::<String>("INFO server").contains("redis_version:6.");
+    let has_them = !Server::start().is_version_6();
     for command in ["FCALL", "FUNCTION"] {
         let config = has_them.then(|| format!("rename-command {command} \"\""));
         let [node] = cluster_with([config.unwrap_or_default()]);
