@@ -166,6 +166,9 @@ impl Requests {
     }
 
     pub(super) fn answer_from_cache(&mut self, layer: &RemoteLayer, key: RemoteKey) -> bool {
+        if !layer.remote.cache.has_refused(key, &self.target) {
+            return false;
+        }
         let Target { rules, charge } = &self.target;
         let charge = Charge { now: charge.now.moved_to(layer.clock.now()), ..charge.clone() };
         let Some(refusal) = layer.recall_refusal(key, rules, &charge) else {

@@ -267,14 +267,18 @@ fn flood_from_a_refused_key_a_locked_address_or_a_clean_one_asks_a_few_times_a_s
     );
     let guard = guard(&server, &clock);
     block_on(guard.locks().set(ip("192.0.2.1"), HOUR)).unwrap();
+    // The lock is put on the list in the background, and reading the list waits for that.
+    assert_eq!(block_on(guard.locks().list()).unwrap().len(), 1);
     let guarded = guard.layer(Api::default());
 
     // Two seconds, with eight requests at once in each millisecond.
     let calls_for = |burst: &dyn Fn() -> Vec<u16>, status| {
+        // Until one request has been refused, each may make a call of its own.
+        assert_eq!(burst(), [status; 8]);
         let before = server.script_calls();
         for _ in 0..2_000 {
-            assert_eq!(burst(), [status; 8]);
             clock.advance(Duration::from_millis(1));
+            assert_eq!(burst(), [status; 8]);
         }
         server.script_calls() - before
     };
@@ -286,10 +290,10 @@ fn flood_from_a_refused_key_a_locked_address_or_a_clean_one_asks_a_few_times_a_s
             }
         };
     }
-    assert!(calls_for(burst!(window, "192.0.2.1"), 429) <= 11);
-    assert!(calls_for(burst!(bucket, "192.0.2.1"), 429) <= 11);
-    assert!(calls_for(burst!(guarded, "192.0.2.1"), 429) <= 11);
-    assert!(calls_for(burst!(guarded, "192.0.2.2"), 200) <= 11);
+    assert!(calls_for(burst!(window, "192.0.2.1"), 429) <= 10);
+    assert!(calls_for(burst!(bucket, "192.0.2.1"), 429) <= 10);
+    assert!(calls_for(burst!(guarded, "192.0.2.1"), 429) <= 10);
+    assert!(calls_for(burst!(guarded, "192.0.2.2"), 200) <= 10);
 }
 
 #[test]

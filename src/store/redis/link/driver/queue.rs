@@ -165,10 +165,17 @@ impl Queue {
         if !matches!(self.state, KeyState::Open) || !self.owed.is_empty() || self.leases.are_due() {
             return;
         }
-        let is_barrier = |entry: &mut QueuedOp| matches!(entry.op.action, Action::Barrier(_));
-        while let Some(barrier) = self.awaited.pop_front_if(is_barrier) {
-            if let Some(last) = self.in_flight.last_mut() {
-                last.entries.push(barrier);
+        while let Some(first) = self.awaited.front_mut() {
+            if let Action::Barrier(_) = first.op.action {
+                let barrier = self.awaited.pop_front();
+                if let Some(last) = self.in_flight.last_mut() {
+                    last.entries.extend(barrier);
+                }
+            } else if first.op.answer_from_cache(&self.layer, self.key) {
+                // Redis has answered another caller since this one looked in the cache.
+                self.awaited.pop_front();
+            } else {
+                return;
             }
         }
     }
@@ -276,15 +283,6 @@ impl Queue {
         self.leases.on_answer(leases, outcome.is_ok());
         self.tries = 0;
         self.resume();
-
-        // What has just been heard may be all that those who came meanwhile need.
-        if self.owed.is_empty() && !self.leases.are_due() && is_open {
-            while self
-                .awaited
-                .pop_front_if(|it| it.op.answer_from_cache(&self.layer, self.key))
-                .is_some()
-            {}
-        }
         outcome
     }
 
