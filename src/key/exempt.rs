@@ -34,11 +34,6 @@ impl Exemptions {
     }
 
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.predicates.is_empty() && !self.has_addresses()
-    }
-
-    #[inline]
     pub(crate) fn has_addresses(&self) -> bool {
         !self.addresses.is_empty()
     }

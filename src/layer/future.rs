@@ -40,8 +40,9 @@ pub(crate) trait OnResponse: Sized {
     /// Carries on with a request that has waited. The inner service is ready.
     fn resume<B>(answer: Self::Answer, request: &mut Request<B>) -> Step<Self>;
 
-    /// Whether the response can go out as it is, with nothing more to do.
-    fn is_routine<B>(&self, response: &Response<B>) -> bool;
+    /// Deals with an ordinary response, and says whether this was one. It spares most responses the
+    /// cost of moving `self`.
+    fn on_routine<B>(&self, response: &mut Response<B>) -> bool;
 
     /// Returns what must see the body, or fails with the reply to send in the response's place.
     fn on_response<B>(
@@ -120,7 +121,7 @@ where
         };
         let mut result = ready!(DropOnPanic::during(on_response, || future.poll(cx)));
         let guard = match &mut result {
-            Ok(response) => match on_response.take_if(|it| !it.is_routine(response)) {
+            Ok(response) => match on_response.take_if(|it| !it.on_routine(response)) {
                 Some(it) => {
                     let has_ended = has_ended(response.body());
                     it.on_response(response, has_ended)

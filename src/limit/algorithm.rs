@@ -76,7 +76,7 @@ pub(crate) trait Arithmetic {
         if cost.max(1) <= self.capacity(state) { self.check(state, now, cost) } else { Fit::Never }
     }
 
-    #[inline]
+    #[inline(always)]
     fn usage(&self, state: &Self::State, now: Moment) -> Usage {
         let (capacity, used) = (self.capacity(state), self.used(state, now));
         let rises_in = match (Self::CLASS, self.fit(state, now, capacity.saturating_sub(used) + 1))

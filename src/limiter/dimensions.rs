@@ -9,7 +9,7 @@ use crate::{
     error::{BuildError, checked_name},
     key::KeyValue,
     limit::{Algorithm, Class, MAX_COUNT},
-    store::types::{Part, Rule},
+    store::types::{Charge, Part, Rule},
     util::digest::KeyDigest,
 };
 
@@ -120,39 +120,38 @@ impl Engine {
         value.digest_in_scope(scope, self.store.store.digester(), ipv6_prefix)
     }
 
-    /// Returns what a request asks of each of `rules`, unless each applies as it stands. `has_counts`
+    /// Gives `charge` what it asks of each of `rules`, unless each applies as it stands. `has_counts`
     /// says whether the `inputs` can give any.
     #[inline(always)]
-    pub(crate) fn parts<I: Inputs>(
+    pub(crate) fn add_parts<I: Inputs>(
         &self,
-        policy: &CompiledPolicy,
-        rules: &[Rule],
-        (key, cost): (KeyDigest, u64),
+        charge: &mut Charge,
+        (policy, rules): (&CompiledPolicy, &[Rule]),
         has_counts: bool,
         inputs: impl FnOnce() -> I,
-    ) -> Result<Option<Arc<[Part]>>, I::Error> {
+    ) -> Result<(), I::Error> {
         if policy.needs_parts || has_counts {
-            self.work_out_parts(policy, rules, (key, cost), has_counts, inputs())
-        } else {
-            Ok(None)
+            self.work_out_parts(charge, (policy, rules), has_counts, inputs())?;
         }
+        Ok(())
     }
 
     #[inline(never)]
     fn work_out_parts<I: Inputs>(
         &self,
-        policy: &CompiledPolicy,
-        rules: &[Rule],
-        (key, usual_cost): (KeyDigest, u64),
+        charge: &mut Charge,
+        (policy, rules): (&CompiledPolicy, &[Rule]),
         has_counts: bool,
         inputs: I,
-    ) -> Result<Option<Arc<[Part]>>, I::Error> {
+    ) -> Result<(), I::Error> {
+        let (key, usual_cost) = (charge.key, charge.cost);
         let overrides = policy.has_overrides.then(|| self.overrides.load());
         let overrides =
             overrides.as_deref().and_then(Option::as_ref).map_or(&[][..], |it| it.of(key));
         let is_plain = |rule: &Rule| rule.scopes == 0 && rule.unit.is_none() && !rule.is_overage;
-        if !has_counts && overrides.is_empty() && rules.iter().all(is_plain) {
-            return Ok(None);
+        let may_have_counts = has_counts || !overrides.is_empty();
+        if !may_have_counts && rules.iter().all(is_plain) {
+            return Ok(());
         }
 
         // Each scope and unit is read at most once, and only if a limit needs it.
@@ -187,7 +186,7 @@ impl Engine {
             });
             let overridden =
                 || overrides.iter().find(|(name, _)| *name == rule.name).map(|it| it.1);
-            let count = (rule.class != Class::Credits)
+            let count = (may_have_counts && rule.class != Class::Credits)
                 .then(|| inputs.count(&rule.name).or_else(overridden))
                 .flatten();
             is_usual &= (scoped, cost, count) == (key, usual_cost, None) && !rule.is_overage;
@@ -202,6 +201,7 @@ impl Engine {
             }
         };
         let parts = rules.iter().map(part).collect();
-        Ok((!is_usual).then_some(parts))
+        charge.parts = (!is_usual).then_some(parts);
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     reply::{Caller, Refusal},
     store::{
         Store,
-        types::{Answer, Charge, Decision, Listener, Part, Rule},
+        types::{Answer, Charge, Decision, Listener, Rule},
     },
     util::digest::KeyDigest,
 };
@@ -177,9 +177,9 @@ impl Limiter {
         let set = or_refuse!(self.rule_set(policy));
         let now = engine.store.clock.now();
         let digest = or_refuse!(self.identify(&key));
-        let parts = or_refuse!(self.parts(policy, &set.rules, digest, cost));
         let now = || Moment::new(now, self.choices.billing_day);
-        let charge = Charge { key: digest, cost, now: now(), parts };
+        let mut charge = Charge { key: digest, cost, now: now(), parts: None };
+        or_refuse!(self.add_parts(&mut charge, policy, &set.rules));
         let caller = || {
             let account = engine.key_options.are_loggable.then(|| key.reveal());
             Caller { account, key: Some(charge.key), ..Caller::of_task() }
@@ -211,7 +211,8 @@ impl Limiter {
         cost: u64,
     ) -> Result<Charge, String> {
         let (now, key) = (self.engine.now(self.choices.billing_day), self.identify(key)?);
-        Ok(Charge { key, cost, now, parts: self.parts(policy, rules, key, cost)? })
+        let mut charge = Charge { key, cost, now, parts: None };
+        self.add_parts(&mut charge, policy, rules).map(|()| charge)
     }
 
     #[inline(always)]
@@ -223,16 +224,15 @@ impl Limiter {
     }
 
     #[inline(always)]
-    fn parts(
+    fn add_parts(
         &self,
+        charge: &mut Charge,
         policy: &CompiledPolicy,
         rules: &[Rule],
-        key: KeyDigest,
-        cost: u64,
-    ) -> Result<Option<Arc<[Part]>>, String> {
+    ) -> Result<(), String> {
         let Self { engine, choices } = self;
         choices.check(policy, rules)?;
-        engine.parts(policy, rules, (key, cost), choices.has_counts(), || (&**engine, choices))
+        engine.add_parts(charge, (policy, rules), choices.has_counts(), || (&**engine, choices))
     }
 
     #[inline]

@@ -37,23 +37,25 @@ pub(super) fn decimal(number: u64) -> HeaderValue {
 
 /// Is for a number that many responses have, such as a limit or a reset. Each thread keeps the values
 /// that it has made lately, since cloning one is quicker than making it.
-#[inline]
-pub(super) fn recurring(number: u64) -> HeaderValue {
+///
+/// The value goes to `take`, since returning it would copy it twice just after it was written.
+#[inline(always)]
+pub(super) fn with_recurring(number: u64, take: impl FnOnce(HeaderValue)) {
     const KEPT: usize = 251;
     thread_local! {
         static RECENT: RefCell<Vec<(u64, HeaderValue)>> = RefCell::new(vec![(0, decimal(0)); KEPT]);
     }
-    if number < COUNT as u64 {
-        return decimal(number);
+    // A thread that is ending keeps nothing any more.
+    if number < COUNT as u64 || RECENT.try_with(|_| ()).is_err() {
+        return take(decimal(number));
     }
-    let recall = |recent: &RefCell<Vec<(u64, HeaderValue)>>| {
-        let kept = &mut recent.borrow_mut()[(number % KEPT as u64) as usize];
+    RECENT.with_borrow_mut(|recent| {
+        let kept = &mut recent[(number % KEPT as u64) as usize];
         if kept.0 != number {
             *kept = (number, Digits::of(number));
         }
-        kept.1.clone()
-    };
-    RECENT.try_with(recall).unwrap_or_else(|_| number.into())
+        take(kept.1.clone());
+    });
 }
 
 /// A number's text, which shares one allocation with the count of its clones.

@@ -32,28 +32,27 @@ impl Decision {
     ///
     /// Free slots say nothing of how many requests can follow one another, so concurrency is
     /// reported only when it refuses. Nor is a limit in another unit than the headers' ever reported.
-    #[inline]
     pub(crate) fn tightest(&self, rules: &[Rule]) -> Option<usize> {
-        let is_reported = |&limit: &usize| {
-            let rule = &rules[limit];
-            rule.is_in_header_unit
+        if let Some(denied) = self.denied.filter(|it| rules[it.limit].is_in_header_unit) {
+            return Some(denied.limit);
+        }
+        // This is `min_by_key`, whose copies would take longer than the comparisons.
+        let mut tightest = None;
+        for (limit, rule) in rules.iter().enumerate().take(self.usage.len()) {
+            let is_reported = rule.is_in_header_unit
                 && !rule.is_shadow
                 && !rule.is_overage
-                && rule.class != Class::Concurrency
-        };
-        let tightest = || {
-            (0..self.usage.len())
-                .filter(is_reported)
-                .min_by_key(|&limit| self.reported(rules, limit).room())
-        };
-        self.denied
-            .map(|denied| denied.limit)
-            .filter(|&limit| rules[limit].is_in_header_unit)
-            .or_else(tightest)
+                && rule.class != Class::Concurrency;
+            let room = self.reported(rules, limit).room();
+            if is_reported && tightest.as_ref().is_none_or(|(_, least)| room < *least) {
+                tightest = Some((limit, room));
+            }
+        }
+        tightest.map(|(limit, _)| limit)
     }
 
     /// Returns the usage to tell a caller of. To a caller, a cap and the balance behind it are one limit.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reported(&self, rules: &[Rule], limit: usize) -> Usage {
         let Rule { has_overage, is_overage, .. } = rules[limit];
         if !has_overage && !is_overage {

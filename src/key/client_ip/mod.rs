@@ -169,23 +169,23 @@ impl Resolver {
     #[inline(always)]
     pub(crate) fn client(&self, request: RequestHead<'_>) -> Option<Client> {
         let peer = peer_ip(request.extensions())?;
-        let is_direct = !self.proxies.contains(peer);
-        let (ip, is_trusted) = if is_direct {
-            if is_private(peer) && !self.warned.load(Relaxed) {
-                self.warn_if_forwarding(peer, request);
-            }
-            (Some(peer), false)
-        } else {
-            self.forwarded_client(peer, request)
-        };
-        let address =
-            ip.map_or(ClientAddr::UNKNOWN, |ip| ClientAddr::from(ip).grouped(self.ipv6_prefix));
-        Some(Client { ip, address, is_trusted, is_direct })
+        if self.proxies.contains(peer) {
+            return Some(self.forwarded_client(peer, request));
+        }
+        if is_private(peer) && !self.warned.load(Relaxed) {
+            self.warn_if_forwarding(peer, request);
+        }
+        let address = self.address_of(peer);
+        Some(Client { ip: Some(peer), address, is_trusted: false, is_direct: true })
     }
 
-    /// Walks towards the origin for as long as each hop vouches for the next. Also says whether
-    /// the client is one of the proxies.
-    fn forwarded_client(&self, peer: IpAddr, request: RequestHead<'_>) -> (Option<IpAddr>, bool) {
+    #[inline(always)]
+    fn address_of(&self, ip: IpAddr) -> ClientAddr {
+        ClientAddr::from(ip).grouped(self.ipv6_prefix)
+    }
+
+    /// Walks towards the origin for as long as each hop vouches for the next.
+    fn forwarded_client(&self, peer: IpAddr, request: RequestHead<'_>) -> Client {
         let mut client = Some(peer);
         let mut walked = 0;
         self.forwarding.walk(request.headers(), |hop| {
@@ -202,7 +202,8 @@ impl Resolver {
             self.trusted.contains(ip)
                 && (named_at != Some(walked) || ip.to_canonical() == peer.to_canonical())
         };
-        (client, client.is_some_and(is_proxy))
+        let address = client.map_or(ClientAddr::UNKNOWN, |ip| self.address_of(ip));
+        Client { ip: client, address, is_trusted: client.is_some_and(is_proxy), is_direct: false }
     }
 
     fn warn_if_forwarding(&self, peer: IpAddr, request: RequestHead<'_>) {

@@ -122,7 +122,7 @@ impl OnResponse for Attempt {
     }
 
     #[inline]
-    fn is_routine<B>(&self, response: &Response<B>) -> bool {
+    fn on_routine<B>(&self, response: &mut Response<B>) -> bool {
         let Lockout { history, predicates, .. } = &*self.lockout;
         let Facts { guess, is_proven, epoch, .. } = &self.facts;
         predicates.also_count.is_empty()

@@ -68,17 +68,20 @@ impl RateLimit {
                 refusal.map_or_else(|| self.let_pass(request), Step::Refuse)
             }};
         }
-        let now = engine.store.clock.now();
-        let key = match self.identify(RequestHead::of(request)) {
-            Ok(Some(key)) => key,
-            Ok(None) => return self.let_pass(request),
+        let head = RequestHead::of(request);
+        match self.is_exempt(head) {
+            Ok(false) => {}
+            Ok(true) => return self.let_pass(request),
+            Err(reason) => return unidentified!(reason),
+        }
+        // The limits are looked up first, so that they come from memory while the key is hashed.
+        let (now, policy) = (engine.store.clock.now(), &engine.policy.get());
+        let set = self.plan(policy, head).rules(|| Some(Endpoint::of(head)));
+        let key = match self.key.with_value(head, |value| engine.digest(value)) {
+            Ok(key) => key,
             Err(reason) => return unidentified!(reason),
         };
-        let policy = &engine.policy.get();
-        let head = RequestHead::of(request);
-        let Some(mut set) = self.plan(policy, head).rules(|| Some(Endpoint::of(head))) else {
-            return unidentified!(NoKey::AmbiguousPath);
-        };
+        let Some(mut set) = set else { return unidentified!(NoKey::AmbiguousPath) };
         if set.has_money
             && let Some(rest) = engine.not_yet_charged(&set, key, head.extensions())
         {
@@ -92,13 +95,11 @@ impl RateLimit {
         }
         let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
         let billing_day = options.billing_day.as_ref().and_then(|day| day(head));
-        let charge =
-            match engine.parts(policy, &set.rules, (key, cost), options.count.is_some(), || {
-                (&**self, RequestHead::of(request))
-            }) {
-                Ok(parts) => Charge { key, cost, now: Moment::new(now, billing_day), parts },
-                Err(reason) => return unidentified!(reason),
-            };
+        let mut charge = Charge { key, cost, now: Moment::new(now, billing_day), parts: None };
+        let (has_counts, inputs) = (options.count.is_some(), || (&**self, RequestHead::of(request)));
+        if let Err(reason) = engine.add_parts(&mut charge, (policy, &set.rules), has_counts, inputs) {
+            return unidentified!(reason);
+        }
         let mut decision = Decision::new(Moment::new(now, billing_day));
         match engine.charge(&set, &charge, options.wants_usage, &mut decision) {
             None => self.conclude(&set, &charge, &decision, request),
@@ -164,20 +165,12 @@ impl RateLimit {
         Step::Forward(None)
     }
 
-    /// Returns `None` if the request is exempt.
-    #[inline(always)]
-    fn identify<'a>(&'a self, request: RequestHead<'a>) -> Result<Option<KeyDigest>, NoKey<'a>> {
-        if !self.exemptions.is_empty() && self.is_exempt(request)? {
-            return Ok(None);
-        }
-        self.key.with_value(request, |value| self.engine.digest(value)).map(Some)
-    }
-
     #[inline(always)]
     fn plan<'a>(&self, policy: &'a CompiledPolicy, request: RequestHead<'_>) -> &'a PlanRules {
         policy.plan(self.options.plan.as_ref().and_then(|plan| plan(request)))
     }
 
+    #[inline(always)]
     fn is_exempt(&self, request: RequestHead<'_>) -> Result<bool, NoKey<'static>> {
         if self.exemptions.covers_request(request) {
             return Ok(true);

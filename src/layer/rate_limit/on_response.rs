@@ -6,7 +6,7 @@ use super::admit::Decided;
 use crate::{
     layer::future::{OnResponse, Step},
     limiter::{Admitted, Ending, OpenLedger},
-    reply::{BodyGuard, Guard, Refusal, Rejection, Status, Trio, is_shared},
+    reply::{BodyGuard, Guard, Refusal, Rejection, Status, Trio},
 };
 
 /// A request that has been charged and let in.
@@ -24,11 +24,16 @@ impl OnResponse for Charged {
         answer.resume(request)
     }
 
-    #[inline]
-    fn is_routine<B>(&self, response: &Response<B>) -> bool {
-        matches!(self.admitted, Admitted::Final { .. })
-            && self.trio.is_none()
-            && response.extensions().is_empty()
+    #[inline(always)]
+    fn on_routine<B>(&self, response: &mut Response<B>) -> bool {
+        let is_routine = matches!(self.admitted, Admitted::Final { .. })
+            && response.extensions().get::<Refusal>().is_none();
+        if is_routine
+            && let Some(trio) = &self.trio
+        {
+            trio.write_on_admission(response);
+        }
+        is_routine
     }
 
     #[inline(never)]
@@ -39,12 +44,6 @@ impl OnResponse for Charged {
     ) -> Result<Option<Guard>, Rejection> {
         let refusal = response.extensions().get::<Refusal>();
         let is_from_layer = refusal.is_some_and(Refusal::is_from_layer);
-        if let (Admitted::Final { .. }, None) = (&self.admitted, refusal) {
-            if let Some(trio) = self.trio.filter(|_| !is_shared(response.headers())) {
-                trio.write_over_inner(response);
-            }
-            return Ok(None);
-        }
         let Some(mut ledger) = self.admitted.into_ledger() else {
             return Ok(None);
         };

@@ -11,6 +11,7 @@ use http::{
 
 pub(crate) use self::caching::is_shared;
 pub(crate) use self::trio::Trio;
+use self::trio::Spelling;
 use super::{Report, grpc};
 use crate::{
     layer::request_id::X_REQUEST_ID,
@@ -75,8 +76,8 @@ impl Headers {
     /// must expose for a browser's scripts to read them.
     pub fn names(self) -> Vec<HeaderName> {
         let style: &[HeaderName] = match self.style {
-            Style::Joined => &trio::JOINED.trio,
-            Style::Hyphenated => &trio::HYPHENATED.trio,
+            Style::Joined => &Spelling::Joined.names(),
+            Style::Hyphenated => &Spelling::Hyphenated.names(),
             Style::Ietf => &[ietf::RATE_LIMIT, ietf::POLICY],
             Style::None => &[],
         };
@@ -98,16 +99,16 @@ impl Headers {
         if self.are_sent_on_admission() { self.trio(rules, decision) } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn trio(self, rules: &[Rule], decision: &Decision) -> Option<Trio> {
-        Trio::new(self.trio_names()?, rules, decision)
+        Trio::new(self.spelling()?, rules, decision)
     }
 
     #[inline]
-    fn trio_names(self) -> Option<&'static trio::Names> {
+    fn spelling(self) -> Option<Spelling> {
         match self.style {
-            Style::Joined => Some(&trio::JOINED),
-            Style::Hyphenated => Some(&trio::HYPHENATED),
+            Style::Joined => Some(Spelling::Joined),
+            Style::Hyphenated => Some(Spelling::Hyphenated),
             Style::Ietf | Style::None => None,
         }
     }
@@ -128,8 +129,8 @@ impl Headers {
 
     /// Writes only the reset header, in the styles that have one.
     pub(super) fn write_reset(self, date: Micros, headers: &mut HeaderMap) {
-        if let Some(names) = self.trio_names() {
-            headers.insert(&names.trio[2], whole_seconds(date).into());
+        if let Some([_, _, reset]) = self.spelling().map(Spelling::names) {
+            headers.insert(reset, whole_seconds(date).into());
         }
     }
 

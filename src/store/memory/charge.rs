@@ -1,13 +1,13 @@
 //! Charging all of a request's limits, or none.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{hint::black_box, sync::atomic::Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
 use super::{
     Memory,
     shard::{IdOf, Kept, Locked, Tables},
-    table::{Entry, Expiry, Id},
+    table::{Entry, Expiry, Id, Stored},
 };
 use crate::{
     limit::{Algorithm, CLOCK_SLACK, Class, Fit, Moment, Usage, each_kind},
@@ -54,6 +54,9 @@ impl Memory {
     #[inline(always)]
     fn charge_whole(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
         let mut tables = self.lock(charge.key);
+        if rules.len() > 1 {
+            rules.iter().for_each(|rule| fetch(&mut tables, charge.key, rule));
+        }
         decide(rules, decision, |limit, intent, now, usage| {
             self.visit(&mut tables, charge.part(rules, limit), intent, now, usage)
         });
@@ -64,6 +67,9 @@ impl Memory {
     #[inline(never)]
     fn charge_parts(&self, rules: &[Rule], charge: &Charge, decision: &mut Decision) {
         let mut shards = self.lock_all(charge);
+        for part in charge.parts(rules) {
+            fetch(self.among(&mut shards, part.key), part.key, part.rule);
+        }
         let cap = rules.iter().position(|rule| rule.has_overage);
         let split = cap.map(|limit| {
             let room = self.look(&mut shards, charge.part(rules, limit), charge.now).remaining();
@@ -175,15 +181,10 @@ impl Memory {
             shards.push((self.index_of(charge.key), self.lock(charge.key)));
             return shards;
         };
-        let mut indices = SmallVec::<usize, 8>::new();
-        for part in &**parts {
-            let index = self.index_of(part.key);
-            if !indices.contains(&index) {
-                indices.push(index);
-            }
-        }
-        indices.sort_unstable();
-        for &index in &indices {
+        let indices = parts.iter().map(|part| self.index_of(part.key));
+        let mut next = indices.clone().min();
+        while let Some(index) = next {
+            next = indices.clone().filter(|&other| other > index).min();
             shards.push((index, self.shards[index].lock()));
         }
         shards
@@ -194,6 +195,16 @@ impl Memory {
         let index = self.index_of(key);
         &mut shards.iter_mut().find(|(locked, _)| *locked == index).expect("it was locked").1
     }
+}
+
+/// Brings a limit's entry into the processor's cache. Doing that for all limits first makes their
+/// waits for memory overlap.
+#[inline(always)]
+fn fetch(tables: &mut Tables, key: KeyDigest, rule: &Rule) {
+    fn fetch_kind<K: Kept>(_: &K, tables: &mut Tables, key: KeyDigest, rule: &Rule) {
+        black_box(K::table(tables).get(Id::new(key, rule.id)).map(|entry| entry.state.heap_bytes()));
+    }
+    each_kind!(&rule.algorithm, |kind| fetch_kind(kind, tables, key, rule));
 }
 
 /// Takes from all of `rules` or from none. `visit` is given a rule's position.
