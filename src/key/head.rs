@@ -20,48 +20,75 @@ use http::{Extensions, HeaderMap, Method, Request, Uri, Version};
 /// # Ok::<(), http::Error>(())
 /// ```
 #[derive(Clone, Copy)]
-pub struct RequestHead<'a> {
-    method: &'a Method,
-    uri: &'a Uri,
-    pub(crate) version: Version,
-    headers: &'a HeaderMap,
-    extensions: &'a Extensions,
+pub struct RequestHead<'a>(
+    // This is passed in registers, where a reference to each part would be copied for every call.
+    &'a dyn Head,
+);
+
+/// A request, whatever the type of its body.
+trait Head {
+    fn method(&self) -> &Method;
+    fn uri(&self) -> &Uri;
+    fn version(&self) -> Version;
+    fn headers(&self) -> &HeaderMap;
+    fn extensions(&self) -> &Extensions;
+}
+
+impl<B> Head for Request<B> {
+    fn method(&self) -> &Method {
+        self.method()
+    }
+
+    fn uri(&self) -> &Uri {
+        self.uri()
+    }
+
+    fn version(&self) -> Version {
+        self.version()
+    }
+
+    fn headers(&self) -> &HeaderMap {
+        self.headers()
+    }
+
+    fn extensions(&self) -> &Extensions {
+        self.extensions()
+    }
 }
 
 impl<'a> RequestHead<'a> {
     #[inline]
     pub(crate) fn of<B>(request: &'a Request<B>) -> Self {
-        Self {
-            method: request.method(),
-            uri: request.uri(),
-            version: request.version(),
-            headers: request.headers(),
-            extensions: request.extensions(),
-        }
+        Self(request)
+    }
+
+    #[inline]
+    pub(crate) fn version(&self) -> Version {
+        self.0.version()
     }
 
     /// The request's method.
     #[inline]
     pub fn method(&self) -> &'a Method {
-        self.method
+        self.0.method()
     }
 
     /// The request's URI. Inside a nested axum router, the prefix has been stripped from it.
     #[inline]
     pub fn uri(&self) -> &'a Uri {
-        self.uri
+        self.0.uri()
     }
 
     /// The request's headers.
     #[inline]
     pub fn headers(&self) -> &'a HeaderMap {
-        self.headers
+        self.0.headers()
     }
 
     /// What the server and outer Layers have attached to the request.
     #[inline]
     pub fn extensions(&self) -> &'a Extensions {
-        self.extensions
+        self.0.extensions()
     }
 }
 
@@ -74,8 +101,8 @@ impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
 impl std::fmt::Debug for RequestHead<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("RequestHead")
-            .field("method", self.method)
-            .field("path", &self.uri.path())
+            .field("method", self.method())
+            .field("path", &self.uri().path())
             .finish_non_exhaustive()
     }
 }

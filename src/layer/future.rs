@@ -83,30 +83,25 @@ where
     T: OnResponse,
 {
     /// `inner` must be ready.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn new(inner: &mut S, request: Request<B>, step: Step<T>) -> Self {
         match step {
             Step::Forward(on_response) => {
                 Self::Forwarded { future: inner.call(request), on_response }
             }
-            Step::Wait(pending) => Self::waiting(inner, request, pending),
-            Step::Refuse(refusal) => Self::refused(inner, request, refusal),
+            Step::Wait(pending) => {
+                let mut inner = readiness::take(inner);
+                if !pending.keeps_service_ready {
+                    readiness::release(&mut inner);
+                }
+                let waiting = Waiting { inner, request, pending, answer: None };
+                Self::Waiting { waiting: Some(Box::new(waiting)) }
+            }
+            Step::Refuse(refusal) => {
+                readiness::release(inner);
+                Self::Refused { rejection: refusal.answer(RequestHead::of(&request)) }
+            }
         }
-    }
-
-    #[inline(never)]
-    fn waiting(inner: &mut S, request: Request<B>, pending: Pending<T::Answer>) -> Self {
-        let mut inner = readiness::take(inner);
-        if !pending.keeps_service_ready {
-            readiness::release(&mut inner);
-        }
-        Self::Waiting { waiting: Some(Box::new(Waiting { inner, request, pending, answer: None })) }
-    }
-
-    #[inline(never)]
-    fn refused(inner: &mut S, request: Request<B>, refusal: Refusal) -> Self {
-        readiness::release(inner);
-        Self::Refused { rejection: refusal.answer(RequestHead::of(&request)) }
     }
 
     /// `has_ended` says whether a response's body has nothing in it.
@@ -198,7 +193,7 @@ macro_rules! service_and_future {
 
             use http::{Request, Response};
             use tower_service::Service;
-            use $crate::{layer::future::ResponseFuture, reply::ResponseBody};
+            use $crate::{layer::future::{ResponseFuture, Step}, reply::ResponseBody};
 
             impl<S> tower_layer::Layer<S> for $layer {
                 type Service = $service<S>;
@@ -224,8 +219,14 @@ macro_rules! service_and_future {
 
                 #[inline]
                 fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-                    let step = self.shared.admit(&mut request);
-                    $future { inner: ResponseFuture::new(&mut self.inner, request, step) }
+                    match self.shared.admit(&mut request) {
+                        // `new` does the same, but would copy the request and the future once more.
+                        Step::Forward(on_response) => {
+                            let future = self.inner.call(request);
+                            $future { inner: ResponseFuture::Forwarded { future, on_response } }
+                        }
+                        step => $future { inner: ResponseFuture::new(&mut self.inner, request, step) },
+                    }
                 }
             }
 

@@ -183,7 +183,7 @@ fn may_have_body(request: RequestHead<'_>) -> bool {
     headers.contains_key(TRANSFER_ENCODING)
         || match headers.get(CONTENT_LENGTH) {
             Some(length) => length != "0",
-            None if request.version < Version::HTTP_2 => !takes_none,
+            None if request.version() < Version::HTTP_2 => !takes_none,
             None => !takes_none || headers.contains_key(CONTENT_TYPE),
         }
 }
