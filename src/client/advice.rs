@@ -4,7 +4,7 @@
 use std::time::{Duration, SystemTime};
 
 use http::{
-    HeaderMap,
+    HeaderMap, HeaderName,
     header::{DATE, RETRY_AFTER},
 };
 use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
@@ -47,7 +47,8 @@ impl Waits {
     pub(super) fn of(headers: &HeaderMap) -> Self {
         let mut resets = listed_resets(headers);
         resets.extend(headers.keys().filter_map(|name| named_reset(headers, name.as_str())));
-        Self { retry_after: longest_wait(headers, RETRY_AFTER.as_str()), resets }
+        let retry_after = longest_wait(headers, RETRY_AFTER.as_str()).max(wait_in_millis(headers));
+        Self { retry_after, resets }
     }
 
     /// Whether they show that a limit refused the request, whatever the status.
@@ -136,6 +137,14 @@ fn listed_resets(headers: &HeaderMap) -> Vec<Reset> {
 
 fn longest_wait(headers: &HeaderMap, name: &str) -> Option<Duration> {
     let waits = lines(headers, name).filter_map(|text| wait(text, now(headers)));
+    waits.filter(|&wait| wait <= LONGEST_WAIT).max()
+}
+
+/// Reads `retry-after-ms`, with or without a vendor's prefix.
+fn wait_in_millis(headers: &HeaderMap) -> Option<Duration> {
+    let names = headers.keys().map(HeaderName::as_str).filter(|it| it.ends_with("retry-after-ms"));
+    let millis = names.flat_map(|name| lines(headers, name)).filter_map(number);
+    let waits = millis.filter_map(|millis| Duration::try_from_secs_f64(millis / 1e3).ok());
     waits.filter(|&wait| wait <= LONGEST_WAIT).max()
 }
 

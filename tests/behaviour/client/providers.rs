@@ -28,6 +28,16 @@ fn discord_gives_a_fractional_date_and_a_length() {
 }
 
 #[test]
+fn azure_gives_milliseconds() {
+    assert_one_wait(7_500, 429, &["retry-after-ms: 7500"]);
+    assert_one_wait(7_500, 429, &["retry-after-ms: 7500", "retry-after: 7"]);
+    assert_one_wait(7_500, 503, &["x-ms-retry-after-ms: 7500"]);
+    for garbled in ["-7500", "7.5s", "1767225645000"] {
+        assert_one_wait(1_000, 429, &[&format!("retry-after-ms: {garbled}")]);
+    }
+}
+
+#[test]
 fn mastodon_gives_a_date_in_any_zone() {
     for date in
         ["2026-01-01T00:00:45+00:00", "2026-01-01T00:00:45.000000Z", "2026-01-01T09:00:45+09:00"]
