@@ -28,7 +28,7 @@ use tower_quota::{
     TokenBucket, UsageCap,
 };
 
-use crate::server::{Server, eventually, free_port};
+use crate::server::{Server, cluster_with};
 
 const HOUR: Duration = Duration::from_hours(1);
 const PLENTY: u64 = 100_000_000;
@@ -119,7 +119,8 @@ async fn main() {
     );
     println!("|---|--:|--:|--:|--:|--:|");
     for row in rows.into_iter().filter(|row| format!("^{}$", row.name).contains(&filter)) {
-        let server = if row.is_cluster { one_shard() } else { Server::start() };
+        let [server] =
+            if row.is_cluster { cluster_with([String::new()]) } else { [Server::start()] };
         let keys = row.keys();
         let first = match row.name.starts_with("Floor") {
             true => usual(&row, other_thread.spawn(connect(server.url())).await.unwrap()).await,
@@ -156,13 +157,6 @@ async fn main() {
         );
     }
     other_thread.shutdown_background();
-}
-
-fn one_shard() -> Server {
-    let server = Server::with(&format!("cluster-enabled yes\ncluster-port {}", free_port()));
-    server.command("CLUSTER ADDSLOTSRANGE 0 16383");
-    eventually("it is up", || server.query::<String>("CLUSTER INFO").contains("cluster_state:ok"));
-    server
 }
 
 /// The whole Layer, with its headers.

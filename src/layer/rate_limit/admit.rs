@@ -96,8 +96,10 @@ impl RateLimit {
         let cost = options.cost.as_ref().map_or(1, |cost| cost(head));
         let billing_day = options.billing_day.as_ref().and_then(|day| day(head));
         let mut charge = Charge { key, cost, now: Moment::new(now, billing_day), parts: None };
-        let (has_counts, inputs) = (options.count.is_some(), || (&**self, RequestHead::of(request)));
-        if let Err(reason) = engine.add_parts(&mut charge, (policy, &set.rules), has_counts, inputs) {
+        let (has_counts, inputs) =
+            (options.count.is_some(), || (&**self, RequestHead::of(request)));
+        if let Err(reason) = engine.add_parts(&mut charge, (policy, &set.rules), has_counts, inputs)
+        {
             return unidentified!(reason);
         }
         let mut decision = Decision::new(Moment::new(now, billing_day));

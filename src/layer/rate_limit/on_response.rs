@@ -28,9 +28,7 @@ impl OnResponse for Charged {
     fn on_routine<B>(&self, response: &mut Response<B>) -> bool {
         let is_routine = matches!(self.admitted, Admitted::Final { .. })
             && response.extensions().get::<Refusal>().is_none();
-        if is_routine
-            && let Some(trio) = &self.trio
-        {
+        if is_routine && let Some(trio) = &self.trio {
             trio.write_on_admission(response);
         }
         is_routine

@@ -10,8 +10,8 @@ use http::{
 };
 
 pub(crate) use self::caching::is_shared;
-pub(crate) use self::trio::Trio;
 use self::trio::Spelling;
+pub(crate) use self::trio::Trio;
 use super::{Report, grpc};
 use crate::{
     layer::request_id::X_REQUEST_ID,

@@ -44,8 +44,12 @@ impl Spelling {
             ]
         }
         match self {
-            Self::Joined => const { named(["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"]) },
-            Self::Hyphenated => const { named(["x-rate-limit-limit", "x-rate-limit-remaining", "x-rate-limit-reset"]) },
+            Self::Joined => {
+                const { named(["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"]) }
+            }
+            Self::Hyphenated => {
+                const { named(["x-rate-limit-limit", "x-rate-limit-remaining", "x-rate-limit-reset"]) }
+            }
         }
     }
 }
@@ -99,7 +103,9 @@ impl Trio {
     #[inline]
     pub(super) fn write_over_inner<B>(&self, response: &mut Response<B>) {
         // Reading an inner Layer's headers back costs less than its leaving an extension would.
-        let may_have_inner = response.headers().keys().any(|name| name.as_str().starts_with("x-rate"));
+        // Both spellings start alike.
+        let may_have_inner =
+            response.headers().keys().any(|name| name.as_str().starts_with("x-rate"));
         if may_have_inner && !self.displace_inner(response) {
             return;
         }
@@ -121,7 +127,8 @@ impl Trio {
                 return false;
             }
             response.extensions_mut().remove::<ReportedUnit>();
-        } else if room(inner, number(response.headers(), reset)) <= room(self.remaining, self.reset) {
+        } else if room(inner, number(response.headers(), reset)) <= room(self.remaining, self.reset)
+        {
             return false;
         }
         response.headers_mut().remove(reset);
@@ -142,7 +149,8 @@ impl Trio {
     pub(super) fn fill_form(&self, others: &mut [Option<HeaderValue>; 3]) -> Option<HeaderMap> {
         let reset = self.reset.filter(|_| others.iter().all(Option::is_some))?;
         static FORMS: [OnceLock<Form>; 2] = [const { OnceLock::new() }; 2];
-        let Form { blank, order } = FORMS[self.spelling as usize].get_or_init(|| Form::new(self.spelling));
+        let Form { blank, order } =
+            FORMS[self.spelling as usize].get_or_init(|| Form::new(self.spelling));
         let mut headers = blank.clone();
         for (value, place) in headers.values_mut().zip(order) {
             match place {

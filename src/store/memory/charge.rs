@@ -181,10 +181,15 @@ impl Memory {
             shards.push((self.index_of(charge.key), self.lock(charge.key)));
             return shards;
         };
-        let indices = parts.iter().map(|part| self.index_of(part.key));
-        let mut next = indices.clone().min();
-        while let Some(index) = next {
-            next = indices.clone().filter(|&other| other > index).min();
+        let mut indices = SmallVec::<usize, 8>::new();
+        for part in &**parts {
+            let index = self.index_of(part.key);
+            if !indices.contains(&index) {
+                indices.push(index);
+            }
+        }
+        indices.sort_unstable();
+        for &index in &indices {
             shards.push((index, self.shards[index].lock()));
         }
         shards
@@ -202,7 +207,9 @@ impl Memory {
 #[inline(always)]
 fn fetch(tables: &mut Tables, key: KeyDigest, rule: &Rule) {
     fn fetch_kind<K: Kept>(_: &K, tables: &mut Tables, key: KeyDigest, rule: &Rule) {
-        black_box(K::table(tables).get(Id::new(key, rule.id)).map(|entry| entry.state.heap_bytes()));
+        black_box(
+            K::table(tables).get(Id::new(key, rule.id)).map(|entry| entry.state.heap_bytes()),
+        );
     }
     each_kind!(&rule.algorithm, |kind| fetch_kind(kind, tables, key, rule));
 }

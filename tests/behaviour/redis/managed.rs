@@ -16,7 +16,8 @@ use super::{
     *,
 };
 
-/// Returns the URL of an endpoint that refuses scripts with no key, and hides `TIME` from the others.
+/// Returns the URL of an endpoint that has no functions, refuses scripts with no key, and hides `TIME`
+/// from the others.
 fn serverless(server: &Server) -> String {
     let (listener, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.port);
     let url = format!("redis://{}", listener.local_addr().unwrap());
@@ -31,8 +32,8 @@ fn serverless(server: &Server) -> String {
                     .parse_value(&mut client)
                     .and_then(|it| Ok(redis::from_redis_value::<Vec<Vec<u8>>>(it)?))
                 {
-                    if words[0] == b"EVALSHA" && words[2] == b"0" {
-                        words[0] = b"KEYLESS".into();
+                    if words[0] == b"FCALL" || words[0] == b"EVALSHA" && words[2] == b"0" {
+                        words[0] = b"REFUSED".into();
                     } else if words[0] == b"SCRIPT" {
                         words[2] = String::from_utf8_lossy(&words[2])
                             .replace("'TIME'", "'FORBIDDEN'")
@@ -120,6 +121,17 @@ fn acl_of_version_0_1_is_enough_and_one_for_another_prefix_or_with_a_gap_is_not(
     assert!(why_not_ready(store().prefix("other")).contains("starts with other:1:"));
     nodes[2].command("ACL SETUSER quota -pexpire");
     assert!(why_not_ready(store()).contains("pexpire"));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn command_that_a_host_has_taken_away_is_named() {
+    let _turn = turn();
+    for command in ["EVALSHA", "SCRIPT", "PEXPIRE"] {
+        let server = Server::with(&format!("rename-command {command} \"\""));
+        let cause = why_not_ready(RedisStore::new(server.url()));
+        assert!(cause.contains("unknown command") && cause.contains(command), "{cause}");
+    }
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn script_flush_under_load_goes_unnoticed() {
     let server = Server::start();
     let load = Load::start(patient(&server));
     for _ in 0..10 {
-        server.command("SCRIPT FLUSH");
+        server.flush_scripts();
         load.goes_on();
     }
     assert_eq!(load.unavailable(), 0);
@@ -106,7 +106,7 @@ fn script_flush_under_load_goes_unnoticed() {
 
     let limiter = limiter(patient(&server), None, FixedWindow::new(10, HOUR));
     assert_eq!(passes(&limiter, "a", 1), 1);
-    server.command("SCRIPT FLUSH");
+    server.flush_scripts();
     assert_eq!((passes(&limiter, "a", 1), remaining(&limiter, "a")), (1, 8));
 }
 

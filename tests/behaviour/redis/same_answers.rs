@@ -127,8 +127,7 @@ fn play(store: Store, setting: &Setting, steps: &[Step]) -> Vec<String> {
 #[ignore = "needs redis-server"]
 fn huge_limits_long_logs_refunds_and_new_counts_agree_to_the_microsecond() {
     let _turn = turn();
-    // A shard runs the Lua as a function, which keeps tables from one call to the next.
-    let [server] = server::cluster_with([String::new()]);
+    let server = Server::start();
     let setting = (
         prop::sample::select(vec![0, 0, 0, 1, 1, 2, 3]),
         prop_oneof![1..2_000_u64, 1..MAX_COUNT / 2, Just(MAX_COUNT / 2)],
@@ -147,8 +146,8 @@ fn huge_limits_long_logs_refunds_and_new_counts_agree_to_the_microsecond() {
             server.command("FLUSHALL");
             let setting = Setting { kind, count, period };
             let in_memory = play(MemoryStore::new().into(), &setting, &steps);
-            let store = RedisStore::cluster([server.url()]).deadline(MINUTE);
-            let in_redis = play(store.on_outage(Outage::RefuseAll).into(), &setting, &steps);
+            let store = patient(&server).on_outage(Outage::RefuseAll);
+            let in_redis = play(store.into(), &setting, &steps);
             for (expected, answer) in in_memory.iter().zip(&in_redis) {
                 prop_assert_eq!(expected, answer);
             }

@@ -106,6 +106,14 @@ impl Server {
         self.query::<String>("INFO server").contains("redis_version:6.")
     }
 
+    /// Makes the server forget the store's Lua, as a script and as a function.
+    pub(crate) fn flush_scripts(&self) {
+        self.command("SCRIPT FLUSH");
+        if !self.is_version_6() {
+            self.command("FUNCTION FLUSH");
+        }
+    }
+
     /// How often the store's Lua has run, as a script or as a function.
     pub(crate) fn script_calls(&self) -> u64 {
         self.calls("evalsha") + self.calls("fcall")

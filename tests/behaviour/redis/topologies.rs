@@ -158,7 +158,7 @@ fn cluster_slot_migration_under_load_goes_unnoticed() {
     }
     load.recovers();
     // The script has to be loaded again on the way, too.
-    to.command("SCRIPT FLUSH");
+    to.flush_scripts();
     for key in from.query::<Vec<String>>("KEYS *") {
         from.command(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", to.port));
     }
@@ -197,14 +197,14 @@ fn frozen_cluster_node_takes_only_its_own_keys_with_it() {
 
 #[test]
 #[ignore = "needs redis-server"]
-fn shard_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() {
+fn server_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() {
     let _turn = turn();
     for fault in ["FUNCTION FLUSH", "CONFIG SET maxmemory 1"] {
-        let [node] = cluster_with([String::new()]);
+        let node = Server::start();
         if node.is_version_6() {
             return;
         }
-        let store = || connected(RedisStore::cluster([node.url()]).deadline(MINUTE));
+        let store = || connected(patient(&node));
         let [one, other] = [(); 2].map(|()| limiter(store(), None, FixedWindow::new(10, HOUR)));
         let scripts = node.calls("evalsha");
         assert_eq!([&one, &other, &one].map(|it| passes(it, "a", 2)), [2; 3]);

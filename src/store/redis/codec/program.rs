@@ -25,7 +25,7 @@ pub(in crate::store::redis) const SCRIPT: &str = concat!(source!(), "return serv
 pub(in crate::store::redis) struct Program {
     /// The hash that the server knows the script by.
     pub(in crate::store::redis) hash: String,
-    /// A function is set up once and not for each call, which counts where each key needs a call.
+    /// A function is set up once and not for each call, which counts where calls are small.
     pub(in crate::store::redis) is_function: bool,
 }
 

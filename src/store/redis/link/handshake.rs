@@ -58,6 +58,8 @@ impl Keeper {
                 .arg(&own_key)
                 .arg(words.collect::<Vec<_>>());
         }
+        // This is asked with text alone, for the reason given at `has_functions`.
+        questions.cmd("EVALSHA").arg("0".repeat(40)).arg(1).arg(&own_key);
         let answers = ask(&mut redis, &questions, CONNECT_TIMEOUT).await?;
         let [info, time, script, needed @ ..] = &answers[..] else {
             return Err("it left out a reply".into());
@@ -84,6 +86,9 @@ impl Keeper {
             return Err(format!(
                 "{error} (on a key that starts with {stem}); give the user the ACL in the manual, with this prefix"
             ));
+        }
+        if let Some(Value::ServerError(error)) = needed.iter().find(|it| is_unknown_command(it)) {
+            return Err(format!("{error}; the store needs every command of the ACL in the manual"));
         }
         let script = match script {
             Value::ServerError(error) => return Err(advise(error.to_string())),
@@ -132,7 +137,7 @@ impl Keeper {
                 }
             }
         }
-        if server.is_sharded && has_functions(&mut redis, &own_key).await? {
+        if has_functions(&mut redis, &own_key).await? {
             // Loading fails if another instance has done it, so only a call shows whether it is there.
             server.program.is_function = true;
             let mut questions = Pipeline::new();
@@ -229,6 +234,11 @@ async fn ask_one(
 
 fn error_code(answer: &Value) -> Option<&str> {
     if let Value::ServerError(error) = answer { Some(error.code()) } else { None }
+}
+
+fn is_unknown_command(answer: &Value) -> bool {
+    let Value::ServerError(error) = answer else { return false };
+    error.details().is_some_and(|details| details.starts_with("unknown command"))
 }
 
 fn advise(cause: String) -> String {
