@@ -51,6 +51,13 @@ pub(crate) enum NoKey<'a> {
     Conflict,
 }
 
+impl<'a> NoKey<'a> {
+    /// Is for a closure that has found nothing.
+    fn missing(fix: &'a Option<String>) -> Self {
+        fix.as_deref().map_or(Self::Absent, |fix| Self::Miswired { fix })
+    }
+}
+
 impl Source {
     /// Gives `use_value` the request's key. Requests without one all have the same.
     #[inline(always)]
@@ -65,11 +72,18 @@ impl Source {
             // It only borrows, so there is nothing to drop.
             return Ok(use_value(&ManuallyDrop::new(text.into())));
         }
-        match self.read(request) {
-            Ok(value) => Ok(use_value(&value)),
-            Err(NoKey::Absent) => Ok(use_value(&KeyValue::shared())),
-            Err(reason) => Err(reason),
-        }
+        // A closure's value is used where it lands, since moving it would stall the processor.
+        let reason = match &self.0 {
+            Kind::Closure { read, fix } => match &(read.0)(request) {
+                Some(value) => return Ok(use_value(value)),
+                None => NoKey::missing(fix),
+            },
+            _ => match &self.read(request) {
+                Ok(value) => return Ok(use_value(value)),
+                &Err(reason) => reason,
+            },
+        };
+        if reason == NoKey::Absent { Ok(use_value(&KeyValue::shared())) } else { Err(reason) }
     }
 
     /// Whether any request could have this `value`. A closure could find anything.
@@ -105,8 +119,7 @@ impl Source {
                 Some(client) => Ok(client.address.into()),
                 None => Err(NoKey::Miswired { fix: NO_PEER_FIX }),
             },
-            Kind::Closure { read, fix } => (read.0)(request)
-                .ok_or(fix.as_deref().map_or(NoKey::Absent, |fix| NoKey::Miswired { fix })),
+            Kind::Closure { read, fix } => (read.0)(request).ok_or(NoKey::missing(fix)),
             #[cfg(feature = "axum")]
             Kind::AxumRoute => Ok(match super::route::axum_route(request) {
                 std::borrow::Cow::Borrowed(route) => route.into(),

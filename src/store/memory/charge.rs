@@ -174,7 +174,7 @@ impl Memory {
     }
 
     /// Shards are always locked in the order of their positions, so two charges cannot deadlock.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock_all(&self, charge: &Charge) -> Shards<'_> {
         let mut shards = Shards::new();
         let Some(parts) = &charge.parts else {
