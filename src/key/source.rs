@@ -136,19 +136,24 @@ impl Source {
                 (Err(first), Err(second)) => Err(first.max(second)),
                 (Err(reason), Ok(_)) | (Ok(_), Err(reason)) => Err(reason),
             },
-            Kind::Or(choices) => match choices.0.read(request) {
+            Kind::Or(choices) => match choices.0.read_choice(request) {
                 Err(NoKey::Absent | NoKey::Miswired { .. }) => {
                     // Wrapped more often than anything that the first choice can find.
                     let wrap = |value| {
                         (0..=choices.0.fallbacks())
                             .fold(value, |value, _| KeyValue::fallback(value))
                     };
-                    choices.1.read(request).map(wrap)
+                    choices.1.read_choice(request).map(wrap)
                 }
                 first => first,
             },
             Kind::Loggable(source) => source.read(request),
         }
+    }
+
+    /// Reads one of two choices. An empty value is none, so that the next choice is tried.
+    fn read_choice<'a>(&'a self, request: RequestHead<'a>) -> Result<KeyValue<'a>, NoKey<'a>> {
+        self.read(request).and_then(|it| if it.is_empty() { Err(NoKey::Absent) } else { Ok(it) })
     }
 
     fn fallbacks(&self) -> usize {
@@ -167,7 +172,9 @@ impl Source {
                 (Some(first), Some(second)) => Some(format!("{first}, {second}")),
                 (first, second) => first.or(second),
             },
-            Kind::Or(choices) if choices.0.read(request).is_ok() => choices.0.loggable(request),
+            Kind::Or(choices) if choices.0.read_choice(request).is_ok() => {
+                choices.0.loggable(request)
+            }
             Kind::Or(choices) => choices.1.loggable(request),
             _ => None,
         }

@@ -150,6 +150,17 @@ fn requests_without_the_key_use_the_fallback() {
 }
 
 #[test]
+fn empty_value_from_a_closure_uses_the_fallback_too() {
+    let address = || Key::client_ip(ClientIp::peer());
+    let blank = || Key::from_fn(|_| Some("".into()));
+    for key in [account().or(address()), account().or(blank()).or(address())] {
+        let nameless = || request().extension(Account(""));
+        let requests = [nameless(), request(), nameless().peer("192.0.2.2")];
+        assert_eq!(limited(once_for(key)).statuses(requests), [200, 429, 200]);
+    }
+}
+
+#[test]
 fn extension_key_survives_key_rotation() {
     let api = limited(once_for(account()));
     let requests = [("old", "acme"), ("new", "acme"), ("old", "zenith")];
