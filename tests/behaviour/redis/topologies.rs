@@ -199,7 +199,7 @@ fn frozen_cluster_node_takes_only_its_own_keys_with_it() {
 #[ignore = "needs redis-server"]
 fn server_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() {
     let _turn = turn();
-    for fault in ["FUNCTION FLUSH", "CONFIG SET maxmemory 1"] {
+    for fault in ["FUNCTION FLUSH", "ACL SETUSER default -fcall", "CONFIG SET maxmemory 1"] {
         let node = Server::start();
         if node.is_version_6() {
             return;

@@ -88,7 +88,7 @@ impl Keeper {
             ));
         }
         if let Some(Value::ServerError(error)) = needed.iter().find(|it| is_unknown_command(it)) {
-            return Err(format!("{error}; the store needs every command of the ACL in the manual"));
+            return Err(format!("{error}; the store needs that command"));
         }
         let script = match script {
             Value::ServerError(error) => return Err(advise(error.to_string())),

@@ -272,9 +272,10 @@ impl Driver {
     }
 }
 
-/// Whether a function has been deleted, or was not started since it might write.
+/// Whether a function has been deleted or forbidden, or was not started since it might write.
 fn turns_function_away(error: &ServerError) -> bool {
     WRITES_REFUSED.iter().any(|code| code.trim_end() == error.code())
+        || error.code() == "NOPERM"
         || Program::is_missing_function(error)
 }
 
