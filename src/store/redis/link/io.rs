@@ -1,10 +1,12 @@
 //! The loop that gives the [`Driver`] its events and the time, and does what it says.
 
 use std::{
+    future::poll_fn,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::Poll,
     time::Duration,
 };
 
@@ -20,7 +22,7 @@ use super::{
     Event, Inbox, LinkStatus, Message,
     connection::{Keeper, Nudge},
     driver::{Driver, Output},
-    post, topology, watch,
+    topology, watch,
 };
 use crate::{store::redis::RedisSettings, util::clock::Clock};
 
@@ -47,9 +49,16 @@ pub(super) async fn run(
 
     let (mut tasks_by_node, mut arrived, mut events) =
         (HashMap::<usize, NodeTasks>::new(), Vec::new(), Vec::new());
+    // Replies do not queue behind a burst of requests, or the wait would be taken for the server's silence.
+    let (replied, mut replies) = mpsc::unbounded_channel();
     while !driver.is_finished(messages.is_empty()) {
         let patience = Duration::from_micros(driver.poll_timeout().since(clock.now().tick));
-        _ = timeout(patience, messages.recv_many(&mut arrived, MESSAGES_PER_TURN)).await;
+        let news = poll_fn(|cx| {
+            let replies = replies.poll_recv_many(cx, &mut events, usize::MAX);
+            let others = messages.poll_recv_many(cx, &mut arrived, MESSAGES_PER_TURN);
+            if replies.is_ready() || others.is_ready() { Poll::Ready(()) } else { Poll::Pending }
+        });
+        _ = timeout(patience, news).await;
         for message in arrived.drain(..) {
             match message {
                 Message::Event(event) => events.push(event),
@@ -106,22 +115,24 @@ pub(super) async fn run(
                     let Some(NodeTasks { open: Some((redis, calls)), .. }) =
                         tasks_by_node.get_mut(&node)
                     else {
-                        post(
-                            &inbox,
-                            Event::Replies(node, batch, Err("it is not connected".into())),
-                        );
+                        _ = replied.send(Event::Replies(
+                            node,
+                            batch,
+                            Err("it is not connected".into()),
+                        ));
                         continue;
                     };
                     while calls.try_join_next().is_some() {}
-                    let (mut redis, inbox) = (redis.clone(), inbox.clone());
+                    let (mut redis, replied) = (redis.clone(), replied.clone());
                     // Tasks start in the order they are spawned, so the batches keep theirs.
                     calls.spawn(async move {
                         let replies =
                             redis.send_packed_commands(&pipeline, 0, pipeline.len()).await;
-                        post(
-                            &inbox,
-                            Event::Replies(node, batch, replies.map_err(|it| it.to_string())),
-                        );
+                        _ = replied.send(Event::Replies(
+                            node,
+                            batch,
+                            replies.map_err(|it| it.to_string()),
+                        ));
                     });
                 }
             }
@@ -129,6 +140,10 @@ pub(super) async fn run(
         // Lets the calls go out, however fast more messages come.
         task::yield_now().await;
         driver.on_sent(clock.now().tick);
+        // That has only found which sockets have replies. Unless this task waits now, they stay unread.
+        if !messages.is_empty() {
+            task::yield_now().await;
+        }
     }
     driver.report_undelivered();
 }
