@@ -239,7 +239,7 @@ fn lone_request_is_one_call_and_a_crowd_shares_them() {
     // Each request's settlement goes with the next request, unless a timer finds it first.
     let before = server.script_calls();
     assert_eq!(passes(&limiter, "a", 100), 100);
-    assert!((100..110).contains(&(server.script_calls() - before)));
+    assert!((100..103).contains(&(server.script_calls() - before)));
 
     server.signal(rustix::process::Signal::STOP);
     let mut crowd: Vec<_> = (0..2_000_u64).map(|key| Box::pin(limiter.check(key))).collect();
@@ -247,7 +247,7 @@ fn lone_request_is_one_call_and_a_crowd_shares_them() {
     server.signal(rustix::process::Signal::CONT);
     assert!(block_on(join_all(crowd)).iter().all(Result::is_ok));
     // The slower a server has seemed, the more small calls may go before the rest must wait and share.
-    assert!(server.script_calls() - before < 110 + 100);
+    assert!(server.script_calls() - before < 100 + 100);
 }
 
 #[test]

@@ -199,12 +199,16 @@ fn frozen_cluster_node_takes_only_its_own_keys_with_it() {
 #[ignore = "needs redis-server"]
 fn server_runs_a_function_and_falls_back_on_the_script_when_it_turns_that_away() {
     let _turn = turn();
-    for fault in ["FUNCTION FLUSH", "ACL SETUSER default -fcall", "CONFIG SET maxmemory 1"] {
-        let node = Server::start();
+    let faults = ["FUNCTION FLUSH", "ACL SETUSER default -fcall", "CONFIG SET maxmemory 1"];
+    for (fault, is_shard) in faults.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let [node] = if is_shard { cluster_with([String::new()]) } else { [Server::start()] };
         if node.is_version_6() {
             return;
         }
-        let store = || connected(patient(&node));
+        let store = || match is_shard {
+            true => connected(RedisStore::cluster([node.url()]).deadline(MINUTE)),
+            false => connected(patient(&node)),
+        };
         let [one, other] = [(); 2].map(|()| limiter(store(), None, FixedWindow::new(10, HOUR)));
         let scripts = node.calls("evalsha");
         assert_eq!([&one, &other, &one].map(|it| passes(it, "a", 2)), [2; 3]);
